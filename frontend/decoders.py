@@ -1,4 +1,4 @@
-"""Bytes are not decoded. This words the options that make a model begin after its decoder."""
+"""Bytes are not decoded, nor input pipelines run. This words the options that make a model begin after them."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,16 +8,31 @@ from .graph import Ref
 from .schema import NodeDef
 
 _IMAGES = ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeBmp", "DecodeImage", "DecodeWebP")
-DECODERS = (*_IMAGES, "DecodeGif", "DecodeWav", "DecodeRaw")
+_PIPELINES = (
+    *("IteratorGetNext", "IteratorGetNextSync", "QueueDequeue", "QueueDequeueV2"),
+    *("QueueDequeueMany", "QueueDequeueManyV2", "QueueDequeueUpTo", "QueueDequeueUpToV2"),
+)
+DECODERS = (*_PIPELINES, *_IMAGES, "DecodeGif", "DecodeWav", "DecodeRaw")
 _COMMON_SAMPLE_RATE = 16000
 
 
 def advice(node: NodeDef, wanted: Sequence[bool]) -> str:
     """`wanted` tells which of the node's outputs are read."""
+    if node.op in _PIPELINES:
+        options = " ".join(_fed_batch(node, port) for port, is_read in enumerate(wanted) if is_read)
+        return f"Input pipelines are not run, so feed what {node.name!r} gives instead: add {options}"
     shape = f"--shape {shlex.quote(f'{node.name}:0={_sizes(node)}')}"
     rate = f"--constant {shlex.quote(f'{Ref(node.name, 1)}={_COMMON_SAMPLE_RATE}')}, or the audio's own sample rate"
     options = " ".join(option for option, is_read in zip((shape, rate), wanted, strict=False) if is_read)
     return f"Strings are not supported, so feed what {node.name!r} decodes instead: add {options}"
+
+
+def _fed_batch(node: NodeDef, port: int) -> str:
+    """An iterator declares its shapes. A queue has them only if the graph was saved with shapes, as checkpoints are."""
+    recorded = [schema.decode(node.attr[key]) for key in ("output_shapes", "_output_shapes") if key in node.attr]
+    shape = next((shapes[port] for shapes in recorded if port < len(shapes)), None)
+    sizes = "N,H,W,C" if shape is None else ",".join("?" if size is None else str(size) for size in shape)
+    return f"--shape {shlex.quote(f'{node.name}:{port}={sizes}')}"
 
 
 def _sizes(node: NodeDef) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 LAST_AMBIGUOUS_SHAPE_VERSION = 21
 # Nodes that nothing reads, and that are still no result.
 _NOT_RESULTS = (*PLACEHOLDERS, *VARIABLES, "Const", "Switch", "Assign", "AssignAdd", "AssignSub", "VarIsInitializedOp")
+_OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
+_GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
 
 DeclaredShape = tuple[int | None, ...] | None
 
@@ -235,14 +238,25 @@ def _outputs(source: Source, names: Sequence[str] | None) -> list[tuple[str, Ref
     if source.outputs:
         return [(name, find(source, name, source.outputs)) for name in source.outputs]
     graph = source.graph
-    used = {Ref.parse(text).node for node in graph.nodes.values() for text in node.input}
-    ends = [name for name in graph.nodes if name not in used and _may_be_result(source, name)]
+    training = _training_part(source)
+    forward = {name: node for name, node in graph.nodes.items() if name not in training}
+    used = {Ref.parse(text).node for node in forward.values() for text in node.input}
+    ends = [name for name in forward if name not in used and _may_be_result(source, name)]
     fed = graph.descendants(name for name, node in graph.nodes.items() if node.op.startswith("Placeholder"))
     if evident := [name for name in ends if name in fed] or ends:
         return [(name, Ref(name)) for name in evident]
     # A cycle leaves no node unread, and is the more useful thing to report.
     list(graph.in_order([Ref(name) for name in graph.nodes], lambda ref: False))
     raise Error("the graph has no evident output; name one with --output")
+
+
+def _training_part(source: Source) -> set[str]:
+    """In a graph with an optimiser: the gradients and the summaries, and all that follows from them."""
+    nodes = source.graph.nodes
+    if not any(_OPTIMIZER_OP.match(node.op) for node in nodes.values()):
+        return set()
+    starts = (name for name, node in nodes.items() if _GRADIENT_SCOPE.search(name) or "Summary" in node.op)
+    return source.graph.descendants(starts)
 
 
 def _may_be_result(source: Source, name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ...base.errors import Error
 from ..source import Source
-from . import graphs, keras_files, keras_models, live, saved_model
+from . import checkpoints, foreign, graphs, keras_files, keras_models, live, saved_model, tfjs
 
 
 class Importer(Protocol):
@@ -22,8 +22,8 @@ class Importer(Protocol):
         ...
 
 
-# The first that accepts a source reads it. `graphs` takes any file, so it is last.
-IMPORTERS: tuple[Importer, ...] = (saved_model, keras_files, keras_models, live, graphs)
+# The first that accepts a source reads it. `saved_model` takes any folder, and `graphs` any file.
+IMPORTERS: tuple[Importer, ...] = (tfjs, checkpoints, saved_model, keras_files, keras_models, live, graphs)
 
 
 def load(source: Any, signature: str | None = None, tags: Collection[str] | None = None) -> Source:
@@ -41,4 +41,6 @@ def load(source: Any, signature: str | None = None, tags: Collection[str] | None
         return importer.read(given, **choices)
     except (Error, OSError) as error:
         label = os.fspath(source) if is_path else f"the {type(source).__name__}"
-        raise Error(f"cannot read {label}: {getattr(error, 'strerror', None) or error}") from error
+        kind = foreign.description(given) if is_path else None
+        reason = f"it is {kind}" if kind else getattr(error, "strerror", None) or error
+        raise Error(f"cannot read {label}: {reason}") from error

@@ -53,10 +53,10 @@ _CALLERS_HOME = re.compile(r"(tf_)?keras\.src\.layers\.core\.tf_op_layer")
 def unknown_code(config: Any, keras: Any) -> str | None:
     """The first thing in a model's configuration that is not known to be harmless."""
     vocabulary = _Vocabulary(keras)
-    return next(filter(None, map(vocabulary.objection, _objects(config))), None)
+    return next(filter(None, map(vocabulary.objection, objects(config))), None)
 
 
-def _objects(config: Any) -> Iterator[dict[str, Any]]:
+def objects(config: Any) -> Iterator[dict[str, Any]]:
     """Every dict in a configuration, apart from the settings for training, which are not loaded."""
     pending = [config]
     while pending:

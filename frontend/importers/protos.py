@@ -18,12 +18,12 @@ def check_file(path: Path) -> None:
         raise Error("the file is empty")
 
 
-def read(path: Path, proto: Any) -> Any:
-    """Fill `proto` from a file, which is text if its name ends in `.pbtxt`."""
+def read(path: Path, proto: Any, *, is_text: bool = False) -> Any:
+    """Fill `proto` from a file, which is also text if its name ends in `.pbtxt`."""
     check_file(path)
     kind = proto.DESCRIPTOR.name
     try:
-        if path.suffix.lower() == ".pbtxt":
+        if is_text or path.suffix.lower() == ".pbtxt":
             return text_format.Parse(path.read_text(encoding="utf-8-sig"), proto)
         proto.ParseFromString(path.read_bytes())
     except UnicodeDecodeError as error:

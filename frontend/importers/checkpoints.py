@@ -1,0 +1,118 @@
+"""Read a checkpoint of TF1: a graph in a `.meta` file, and the values of its variables beside it.
+
+Together they are a SavedModel under other names. So they are laid out as one, which TensorFlow can restore by itself
+when it is asked to compare.
+"""
+
+import re
+import shutil
+import tempfile
+import weakref
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from ...base.errors import Error, listing
+from ..quiet import saved_model_pb2
+from ..source import Source
+from . import protos, saved_model
+
+# Names the latest checkpoint of a folder.
+STATE_FILE = "checkpoint"
+_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
+# The last bytes of a sorted table, which before TensorFlow 0.12 held all the variables.
+_TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+
+
+def accepts(given: Any) -> bool:
+    """Any of its files, the prefix that they share, or their folder."""
+    if not isinstance(given, Path):
+        return False
+    if given.is_dir():
+        return not saved_model.file_in(given) and bool(_prefixes(given, ".meta") or _prefixes(given, ".index"))
+    if given.exists():
+        return given.name == STATE_FILE or bool(_PART.search(given.name)) or _is_table(given)
+    return any(Path(f"{given}{suffix}").exists() for suffix in (".meta", ".index"))
+
+
+def read(given: Path) -> Source:
+    graph_file, variables = _locate(given)
+    model = saved_model_pb2.SavedModel()
+    meta = protos.read(graph_file, model.meta_graphs.add())
+    if not meta.graph_def.node:
+        raise Error(f"{graph_file.name} holds no graph")
+    meta.meta_info_def.tags[:] = [saved_model.SERVING]
+
+    folder = Path(tempfile.mkdtemp(prefix="tvm_bn_checkpoint_"))
+    linked = folder / saved_model.VARIABLES_PREFIX
+    try:
+        linked.parent.mkdir()
+        (folder / saved_model.FILE_NAMES[0]).write_bytes(model.SerializeToString())
+        for part in variables.parent.iterdir():
+            if part.is_file() and _prefix(part) == variables:
+                Path(f"{linked}{part.name.removeprefix(variables.name)}").symlink_to(part.absolute())
+        source = saved_model.restored(meta, folder)
+    except (Error, OSError) as error:
+        shutil.rmtree(folder)
+        raise Error(str(error).replace(str(linked), str(variables))) from error
+    weakref.finalize(source.origin, shutil.rmtree, folder, ignore_errors=True)
+    return source
+
+
+def _locate(given: Path) -> tuple[Path, Path]:
+    """The graph's file and the variables' prefix. Their names differ where the graph was written only once."""
+    folder = given if given.is_dir() else given.parent
+    graphs, values = _prefixes(folder, ".meta"), _prefixes(folder, ".index")
+    values += [prefix for prefix in (given, *graphs) if prefix not in values and _is_table(prefix)]
+    if not graphs:
+        raise Error(
+            "it is a checkpoint without a .meta file, so it holds weights but no model; "
+            "pass the SavedModel, or build the model, restore them into it, and pass the model"
+        )
+    latest, prefix = _latest(folder), _prefix(given)
+    if given.is_dir() or (given.name == STATE_FILE and given.exists()):
+        prefix = latest if latest in values else _only(values or graphs, "checkpoints")
+    if prefix in values:
+        graph = prefix if prefix in graphs else _only(graphs, "graphs")
+        return Path(f"{graph}.meta"), prefix
+    if prefix not in graphs:
+        raise Error(f"its variables need {prefix.name}.index, which is missing")
+    if not (unpaired := [each for each in values if each not in graphs]):
+        raise Error(f"its variables are missing: {prefix.name}.index and {prefix.name}.data-* must lie beside it")
+    return Path(f"{prefix}.meta"), latest if latest in unpaired else _only(unpaired, "checkpoints")
+
+
+def _prefix(part: Path) -> Path:
+    return part.parent / _PART.sub("", part.name)
+
+
+def _prefixes(folder: Path, suffix: str) -> list[Path]:
+    return sorted(map(_prefix, folder.glob(f"?*{suffix}")))
+
+
+def _only(prefixes: list[Path], kind: str) -> Path:
+    if len(prefixes) > 1:
+        names = listing(each.name for each in prefixes)
+        raise Error(f"the folder holds the {kind} {names}; pass a checkpoint whose .meta and .index files share a name")
+    return prefixes[0]
+
+
+def _latest(folder: Path) -> Path | None:
+    """Only its name counts, since the recorded path is often one of the machine that trained it."""
+    from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+
+    if not (folder / STATE_FILE).is_file():
+        return None
+    try:
+        state = protos.read(folder / STATE_FILE, CheckpointState(), is_text=True)
+    except Error:
+        # It only chooses among several checkpoints, and without it the user is asked to.
+        return None
+    return folder / PureWindowsPath(state.model_checkpoint_path).name
+
+
+def _is_table(path: Path) -> bool:
+    if _PART.search(path.name) or not path.is_file() or path.stat().st_size < len(_TABLE_MAGIC):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_TABLE_MAGIC), 2)
+        return file.read() == _TABLE_MAGIC
