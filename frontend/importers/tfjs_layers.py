@@ -76,10 +76,12 @@ def _javascript_upsampling(keras: Any) -> type:
         def call(self, x: Any) -> Any:
             if self.interpolation != "bilinear":
                 return super().call(x)
-            is_channels_first = self.data_format == "channels_first"
+            shape, is_channels_first = self.compute_output_shape(x.shape), self.data_format == "channels_first"
             x = tf.transpose(x, (0, 2, 3, 1)) if is_channels_first else x
-            y = tf.compat.v1.image.resize_bilinear(x, tf.shape(x)[1:3] * self.size)
-            return tf.transpose(y, (0, 3, 1, 2)) if is_channels_first else y
+            y = tf.raw_ops.ResizeBilinear(images=x, size=tf.shape(x)[1:3] * self.size)
+            y = tf.transpose(y, (0, 3, 1, 2)) if is_channels_first else y
+            y.set_shape(shape)
+            return y
 
     return UpSampling2D
 

@@ -153,7 +153,7 @@ def test_a_loop_with_a_fused_op_wide_constants_and_a_signature(tmp_path):
 
 
 def test_quantised_weights_strings_and_groups(tmp_path):
-    def entry(name, dtype, shape, **quantization):
+    def entry(name, dtype, shape, /, **quantization):
         return {"name": name, "dtype": dtype, "shape": shape} | ({"quantization": quantization} if quantization else {})
 
     (tmp_path / "a").write_bytes(b"\x00\xff\x01" + b"\x02\0\0\0hi\0\0\0\0" + np.float16([1.5]).tobytes())
@@ -183,7 +183,7 @@ def write_layers(folder, model):
     """The converter copies the configuration and the weights' names from an HDF5 file. It lists layers by name."""
     model.save(path := str(folder / "model.h5"))
     with h5py.File(path) as file:
-        layers = file["model_weights"].values()
+        layers = [file["model_weights"][name] for name in sorted(layer.name for layer in model.layers)]
         weights = {name.removesuffix(":0"): each[name][()] for each in layers for name in each.attrs["weight_names"]}
         topology = {
             "keras_version": file.attrs["keras_version"],
@@ -224,8 +224,10 @@ DENSE = {
 def test_layers_that_were_saved_in_javascript(tmp_path):
     x, kernel = data(1, 2, 2, 4) * 4, data(4, 3)
     doubled = "UpSampling2D", {"name": "up", "size": [2, 2], "interpolation": "bilinear", "data_format": None}
-    saved_in_javascript(tmp_path, ("Dense", DENSE), doubled, weights={"dense_Dense1/kernel": kernel})
-    assert_matches(tvm_bn.compile(tmp_path)(x), tf.compat.v1.image.resize_bilinear(tf.nn.relu6(x @ kernel), (4, 4)))
+    weights = {"dense_Dense1/kernel": kernel, "slopes/alpha": data(4, 4, 3)}
+    saved_in_javascript(tmp_path, ("Dense", DENSE), doubled, ("PReLU", {"name": "slopes"}), weights=weights)
+    resized = tf.raw_ops.ResizeBilinear(images=tf.nn.relu6(x @ kernel), size=(4, 4))
+    assert_matches(tvm_bn.compile(tmp_path)(x), resized)
 
 
 @pytest.mark.parametrize(
