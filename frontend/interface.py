@@ -242,6 +242,9 @@ def _outputs(source: Source, names: Sequence[str] | None) -> list[tuple[str, Ref
     forward = {name: node for name, node in graph.nodes.items() if name not in training}
     used = {Ref.parse(text).node for node in forward.values() for text in node.input}
     ends = [name for name in forward if name not in used and _may_be_result(source, name)]
+    if training:
+        # Losses leave shapes behind, from checks that turned out to be static.
+        ends = [name for name in ends if graph.nodes[name].op != "Shape"]
     fed = graph.descendants(name for name, node in graph.nodes.items() if node.op.startswith("Placeholder"))
     if evident := [name for name in ends if name in fed] or ends:
         return [(name, Ref(name)) for name in evident]

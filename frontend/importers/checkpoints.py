@@ -11,10 +11,10 @@ import weakref
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ...base.errors import Error, listing
-from ..quiet import saved_model_pb2
+from ...base.errors import Error, cause, listing
+from ..quiet import saved_model_pb2, tf
 from ..source import Source
-from . import protos, saved_model
+from . import foreign, protos, saved_model
 
 # Names the latest checkpoint of a folder.
 STATE_FILE = "checkpoint"
@@ -36,19 +36,17 @@ def accepts(given: Any) -> bool:
 
 def read(given: Path) -> Source:
     graph_file, variables = _locate(given)
-    model = saved_model_pb2.SavedModel()
-    meta = protos.read(graph_file, model.meta_graphs.add())
-    if not meta.graph_def.node:
-        raise Error(f"{graph_file.name} holds no graph")
+    meta = _meta_graph(graph_file)
     meta.meta_info_def.tags[:] = [saved_model.SERVING]
 
     folder = Path(tempfile.mkdtemp(prefix="tvm_bn_checkpoint_"))
-    linked = folder / saved_model.VARIABLES_PREFIX
+    linked, model = folder / saved_model.VARIABLES_PREFIX, saved_model_pb2.SavedModel(meta_graphs=[meta])
     try:
         linked.parent.mkdir()
         (folder / saved_model.FILE_NAMES[0]).write_bytes(model.SerializeToString())
         for part in variables.parent.iterdir():
             if part.is_file() and _prefix(part) == variables:
+                foreign.refuse_failed_download(part)
                 Path(f"{linked}{part.name.removeprefix(variables.name)}").symlink_to(part.absolute())
         source = saved_model.restored(meta, folder)
     except (Error, OSError) as error:
@@ -56,6 +54,17 @@ def read(given: Path) -> Source:
         raise Error(str(error).replace(str(linked), str(variables))) from error
     weakref.finalize(source.origin, shutil.rmtree, folder, ignore_errors=True)
     return source
+
+
+def _meta_graph(path: Path) -> Any:
+    """It is binary or text under the same suffix, and TensorFlow tells which."""
+    from tensorflow.python.framework.meta_graph import read_meta_graph_file
+
+    protos.check_file(path)
+    try:
+        return read_meta_graph_file(str(path))
+    except (tf.errors.OpError, OSError, ValueError, RecursionError) as error:
+        raise Error(f"{path.name} is not a MetaGraphDef, or it is truncated: {cause(error)}") from error
 
 
 def _locate(given: Path) -> tuple[Path, Path]:

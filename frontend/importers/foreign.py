@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ...base.errors import listing
+from ...base.errors import Error, listing
 
 _HEAD_BYTES = 64
 _THROUGH_ONNX = "import it with tvm.relax.frontend.onnx.from_onnx, and pass the module to tvm_bn.compile"
@@ -75,11 +75,12 @@ def description(path: Path) -> str | None:
     # Unlike its method, this function does not raise where the path may not be looked at.
     if not os.path.exists(path):  # noqa: PTH110
         return None
-    return failed_download(path) or next(by_name, None) or _by_magic(path, kinds)
+    return _by_magic(path, _FAILED_DOWNLOADS) or next(by_name, None) or _by_magic(path, kinds)
 
 
-def failed_download(path: Path) -> str | None:
-    return _by_magic(path, _FAILED_DOWNLOADS)
+def refuse_failed_download(path: Path) -> None:
+    if kind := _by_magic(path, _FAILED_DOWNLOADS):
+        raise Error(f"{path.name} is {kind}")
 
 
 def models_in(folder: Path) -> str:

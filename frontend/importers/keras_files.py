@@ -36,7 +36,7 @@ def load(path: Path) -> Any:
         is_legacy = int(version.partition(".")[0]) < 3
     except (OSError, KeyError, ValueError, RecursionError, zipfile.BadZipFile) as error:
         raise Error(f"it is not a Keras model, or it is truncated: {cause(error)}") from error
-    keras = keras_for(config, version, is_legacy=is_legacy)
+    keras = keras_for(config, version, is_legacy, "if you trust the file, load it with Keras and pass the model")
     try:
         return keras.models.load_model(str(path), compile=False, safe_mode=True)
     except Exception as error:
@@ -44,16 +44,13 @@ def load(path: Path) -> Any:
         raise Error(f"Keras {keras.__version__} cannot load it: {cause(error)}") from error
 
 
-def keras_for(config: Any, version: str, *, is_legacy: bool) -> Any:
+def keras_for(config: Any, version: str, is_legacy: bool, remedy: str) -> Any:
     """The Keras that can build a configuration, provided that doing so runs no code from it."""
     keras = _import_keras(version, is_legacy)
     if not is_legacy and keras.__version__ not in SAFE_KERAS:
         raise Error(f"the safe mode of Keras {keras.__version__} does not hold, so it needs: pip install -U keras")
     if danger := unknown_code(config, keras):
-        raise Error(
-            f"it holds {danger}, and code from a file is never run; "
-            "if you trust the file, load it with Keras and pass the model"
-        )
+        raise Error(f"it holds {danger}, and code from a file is never run; {remedy}")
     return keras
 
 

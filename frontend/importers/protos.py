@@ -7,6 +7,7 @@ from google.protobuf import message, text_format
 
 from ...base.errors import Error, cause
 from ..limits import MAX_FILE_BYTES
+from . import foreign
 
 
 def check_file(path: Path) -> None:
@@ -16,10 +17,11 @@ def check_file(path: Path) -> None:
         raise Error(f"it has {size:,} bytes, more than the limit of 2 GiB")
     if size == 0:
         raise Error("the file is empty")
+    foreign.refuse_failed_download(path)
 
 
 def read(path: Path, proto: Any, *, is_text: bool = False) -> Any:
-    """Fill `proto` from a file, which is also text if its name ends in `.pbtxt`."""
+    """Fill `proto` from a file. One whose name ends in `.pbtxt` is always text."""
     check_file(path)
     kind = proto.DESCRIPTOR.name
     try:

@@ -28,8 +28,6 @@ def read(given: Path, signature: str | None = None, tags: Collection[str] | None
     folder = given if given.is_dir() else given.parent
     if (path := file_in(folder)) is None:
         raise Error(f"the folder holds no saved_model.pb, model.json or checkpoint{foreign.models_in(folder)}")
-    if stand_in := foreign.failed_download(path):
-        raise Error(f"{path.name} is {stand_in}")
     graphs = protos.read(path, saved_model_pb2.SavedModel()).meta_graphs
     if not graphs:
         raise Error(f"{path.name} holds no graph")

@@ -40,7 +40,8 @@ def read(topology: dict[str, Any], weights: Weights) -> Source:
         if "class_name" in entry and isinstance(entry.get("config"), dict):
             settings = {key: value for key, value in entry["config"].items() if not key.endswith(_TRAINING_SETTINGS)}
             entry["config"] = _as_keras_writes_it(entry["class_name"], settings) if is_from_javascript else settings
-    keras = keras_files.keras_for(config, version, is_legacy=not version.startswith("3."))
+    remedy = "write it in Python, and register it with Keras under that name"
+    keras = keras_files.keras_for(config, version, not version.startswith("3."), remedy)
     try:
         model = _build(keras, config, is_from_javascript)
     except Exception as error:

@@ -91,6 +91,7 @@ def _shard(name: str, model_file: Path) -> Path:
         raise Error(f"the shard {name!r} is missing; it must lie beside {model_file.name}")
     if not path.resolve().is_relative_to(folder.resolve()) and path.resolve().parent != model_file.resolve().parent:
         raise Error(f"the shard {name!r} is a link that leads outside the model's folder")
+    foreign.refuse_failed_download(path)
     return path
 
 
@@ -99,9 +100,6 @@ def _group(paths: list[Path], entries: list[_Entry]) -> Iterator[tuple[_Entry, n
     stream = io.BytesIO(data)
 
     def mismatch(problem: str) -> Error:
-        for path in paths:
-            if stand_in := foreign.failed_download(path):
-                return Error(f"the shard {path.name!r} is {stand_in}")
         return Error(f"the {len(data):,} bytes of {listing((path.name for path in paths), 3)} {problem}")
 
     for entry in entries:

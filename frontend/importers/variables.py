@@ -25,7 +25,7 @@ class _Stored(NamedTuple):
 def read(meta: Any, graph: Graph, prefix: Path) -> dict[str, np.ndarray]:
     """By the name of each variable's node."""
     try:
-        places = dict(_restored(meta, graph) if meta.saver_def.restore_op_name else _collected(meta))
+        places = dict(_restored(meta, graph) if meta.saver_def.restore_op_name else _collected(meta, graph))
         values = _values(places, graph, prefix) if places else {}
     except (tf.errors.OpError, DecodeError, ValueError, TypeError, RuntimeError, LookupError) as error:
         raise Error(f"its variables cannot be read: {cause(error)}") from error
@@ -68,7 +68,7 @@ def _restored(meta: Any, graph: Graph) -> Iterator[tuple[str, _Stored]]:
             yield variable.node, entries[value.node][value.port]
 
 
-def _collected(meta: Any) -> Iterator[tuple[str, _Stored]]:
+def _collected(meta: Any, graph: Graph) -> Iterator[tuple[str, _Stored]]:
     """Without a saver, TensorFlow restores the global variables by their own names."""
     from tensorflow.core.framework.variable_pb2 import VariableDef
 
@@ -77,7 +77,9 @@ def _collected(meta: Any) -> Iterator[tuple[str, _Stored]]:
         variable = VariableDef.FromString(serialized)
         name, part = Ref.parse(variable.variable_name).node, variable.save_slice_info_def
         axes = ":".join(f"{start},{size}" for start, size in zip(part.var_offset, part.var_shape, strict=True))
-        yield name, _Stored(part.full_name or name, " ".join([*map(str, part.full_shape), axes]))
+        # Freezing leaves the collection as it was.
+        if name in graph.nodes and graph.nodes[name].op in VARIABLES:
+            yield name, _Stored(part.full_name or name, " ".join([*map(str, part.full_shape), axes]))
 
 
 def _strings(graph: Graph, ref: Ref) -> list[str]:

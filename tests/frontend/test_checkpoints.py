@@ -26,6 +26,7 @@ def train(folder, *, resources=False, **saver_options):
         prediction, loss = tf.nn.softmax(y, name="prediction"), tf.reduce_mean(y * y, name="loss")
         step = v1.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
         v1.summary.scalar("summary", loss)
+        tf.shape(y)
         saver = v1.train.Saver(**saver_options)
         # As if training had begun from another model.
         v1.train.Saver({"net/offset": scale, "pretrained/offset": offset})
@@ -67,11 +68,11 @@ def test_any_of_its_names(run, name, number):
     assert_matches(predict(run.folder / name), run.predictions[number])
 
 
-@pytest.mark.parametrize("name", ["graph.meta", "model.ckpt-10.index"])
-def test_a_graph_that_was_written_once_and_without_a_saver(run, name):
+@pytest.mark.parametrize(("name", "as_text"), [("graph.meta", True), ("model.ckpt-10.index", False)])
+def test_a_graph_that_was_written_once_and_without_a_saver(run, name, as_text):
     remove(run.folder, "*.meta")
     meta = type(run.meta)(graph_def=run.meta.graph_def, collection_def=run.meta.collection_def)
-    (run.folder / "graph.meta").write_bytes(meta.SerializeToString())
+    (run.folder / "graph.meta").write_bytes(str(meta).encode() if as_text else meta.SerializeToString())
     assert_matches(predict(run.folder / name), run.predictions[10])
 
 
@@ -118,6 +119,13 @@ def test_missing_files(run, name, removed, pattern):
     remove(run.folder, removed)
     with pytest.raises(tvm_bn.Error, match=pattern):
         predict(run.folder / name)
+
+
+@pytest.mark.parametrize("suffix", [".meta", ".data-00000-of-00001"])
+def test_files_that_git_has_not_fetched(run, suffix):
+    (run.folder / f"model.ckpt-10{suffix}").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(tvm_bn.Error, match=f"{suffix} is a pointer of Git LFS"):
+        predict(run.folder)
 
 
 @pytest.mark.parametrize(
