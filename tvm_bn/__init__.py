@@ -13,6 +13,7 @@ from .base.errors import Error
 
 if TYPE_CHECKING:
     from .compiler import compile, from_tensorflow
+    from .compiler.pipeline import pipeline
     from .direct.batch_norm import fused_batch_norm
     from .direct.batch_norm_grad import fused_batch_norm_grad
     from .runtime.model import Model, load
@@ -38,6 +39,7 @@ __all__ = [
     "fused_batch_norm_grad",
     "inspect",
     "load",
+    "pipeline",
     "read_batches",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "fused_batch_norm_grad": "direct.batch_norm_grad",
     "inspect": "tools.inspect",
     "load": "runtime.model",
+    "pipeline": "compiler.pipeline",
     "read_batches": "tools.data",
 }
 

@@ -62,8 +62,9 @@ def _allocate_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, place)))
 
 
-def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
-    passes = [
+def loop_passes() -> list[Pass]:
+    """From plain loops to vectorised and unrolled ones over flat buffers."""
+    return [
         flatten_buffers(),
         tirx.transform.Apply(peel),
         tirx.transform.ConvertSSA(),
@@ -77,6 +78,12 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         tirx.transform.StmtSimplify(),
         tirx.transform.RemoveNoOp(),
         tirx.transform.Apply(_allocate_on_stack),
+    ]
+
+
+def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
+    passes = [
+        *loop_passes(),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),

@@ -103,7 +103,7 @@ def _apply(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
 
 def tidy(mod: tvm.IRModule) -> tvm.IRModule:
     mod = relax.transform.CanonicalizeBindings()(mod)
-    return relax.transform.DeadCodeElimination(["main"])(mod)
+    return relax.transform.DeadCodeElimination(["main"] * ("main" in mod))(mod)
 
 
 @relax.expr_functor.mutator

@@ -20,10 +20,15 @@ MAX_FUSED_OPERATORS = 32
 
 
 def lower(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
+    return flatten(fuse(mod, scheduler), scheduler)
+
+
+def fuse(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
+    """Relax that calls one kernel for each group of operators."""
     mod = _with_patterns(relax.transform.ConvertToDataflow(min_size=1)(tidy(legalize(mod, scheduler))))
     with tvm.ir.transform.PassContext(config={"relax.FuseOps.max_depth": MAX_FUSED_OPERATORS}):
         mod = _with_named_sizes(_with_scalar_sizes(relax.transform.FuseOps()(mod)))
-    return flatten(relax.transform.FuseTIR()(mod), scheduler)
+    return relax.transform.FuseTIR()(mod)
 
 
 def _with_patterns(mod: tvm.IRModule) -> tvm.IRModule:

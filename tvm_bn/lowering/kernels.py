@@ -27,7 +27,7 @@ class Kernels:
 
     def launch(self, name: str, func: tirx.PrimFunc, arguments: Sequence[Tensor | Extent]) -> Launch:
         """`arguments` match the parameters of `func`. Its temporaries get tensors of their own."""
-        kernel = self._kernel(name, _anonymous(func))
+        kernel = self._kernel(name, anonymous(func))
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         buffers = [parameter for parameter in kernel.func.params if tirx.is_buffer_var(parameter)]
         explicit = [argument for argument in arguments if not isinstance(argument, Tensor)]
@@ -73,7 +73,7 @@ class Kernels:
         return tirx.PrimFunc([*buffers, *dict.fromkeys([*explicit, *implied])], func.body, attrs=func.attrs)
 
 
-def _anonymous(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def anonymous(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Parameters and sizes are named after the user's nodes, and such text must not reach generated code."""
     if SCHEDULED in func.attrs:
         return func

@@ -16,6 +16,7 @@ _ELEMENTWISE = {
     for name in (
         *("add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "square", "sqrt", "rsqrt", "abs"),
         *("astype", "clip", "exp", "erf", "greater", "sigmoid", "tanh", "where", "nn.relu", "nn.leakyrelu", "nn.silu"),
+        *("log", "power", "less", "less_equal", "greater_equal", "nn.gelu", "nn.gelu_tanh", "nn.softplus"),
     )
 }
 

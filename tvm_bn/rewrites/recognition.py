@@ -32,6 +32,8 @@ def adopt_arithmetic(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 
 def adopt_relax(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """Relax's moving averages take the biased variance, and its momentum weighs the batch."""
+    if op_name(call) == "relax.nn.instance_norm":
+        return _over_the_batch(call, var.name)
     if op_name(call) != "relax.nn.batch_norm" or not has_shape(x := call.args[0]):
         return None
     attrs, axis, dtype = call.attrs, int(call.attrs.axis) % x.ty.ndim, dtype_of(x)
@@ -52,6 +54,17 @@ def adopt_relax(var: Var, call: Call, flow: Dataflow) -> Expr | None:
         return given[name] * constant(1 - attrs.momentum, dtype) + batch * constant(attrs.momentum, dtype)
 
     return relax.Tuple([relax.TupleGetItem(result, 0), moving("mean"), moving("variance")])
+
+
+def _over_the_batch(call: Call, name: str) -> Expr | None:
+    """PyTorch's batch norm without moving averages arrives as an instance norm over all axes but the channels'."""
+    (x, scale, offset), attrs = call.args, call.attrs
+    if not has_shape(x) or dtype_of(x) != "float32" or not (attrs.scale and attrs.center):
+        return None
+    axis, reduced = int(attrs.channel_axis) % x.ty.ndim, {int(each) % x.ty.ndim for each in attrs.axes}
+    if reduced != set(range(x.ty.ndim)) - {axis} or not is_static(*shape_of(x)[axis:]):
+        return None
+    return BatchNormOp({"x": x, "scale": scale, "offset": offset}, axis, True, attrs.epsilon, name=name).y()
 
 
 def _either_order(call: Call | None) -> list[tuple[Expr, Expr]]:

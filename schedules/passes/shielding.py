@@ -1,0 +1,72 @@
+"""Unseal a kernel that TVM's own pipeline has yet to go over, and keep that from changing what it computes.
+
+Each operand of a formula is wrapped in a call about which the simplifier knows nothing, and which TVM's last pass
+removes. Leaving the formulas sealed would do as much, but TVM would write them out as nested `let`s; see `unsealing`.
+"""
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Expr, Op
+
+from ...sizes.symbolic import collect
+from .unsealing import unseal
+
+_BINARY = (
+    *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max),
+    *(tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.And, tirx.Or),
+)
+
+
+def _unshielded(call: Call) -> Expr:
+    """TVM may have narrowed an index in the meantime."""
+    operand = call.args[0]
+    return operand if operand.ty == call.ty else tirx.Cast(call.ty, operand)
+
+
+tvm.ir.register_op_attr("tvm_bn.shielded", "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+tvm.ir.register_op_attr("tvm_bn.shielded", "TScriptPrinterName", "shielded")
+tvm.ir.register_op_attr("tvm_bn.shielded", "default.FLowerIntrinsic", _unshielded)
+_SHIELDED = Op.get("tvm_bn.shielded")
+
+
+def unseal_shielded(func: tirx.PrimFunc, device: str) -> tirx.PrimFunc:
+    """Expects vectorised, flattened code."""
+    earlier = {each.buffer for each in collect(func.body, tirx.AllocBuffer)}
+    func = unseal(device)(tvm.IRModule({"main": func}))["main"]
+    registers = {each.buffer for each in collect(func.body, tirx.AllocBuffer)} - earlier
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(node.buffer, _formula(node.value), node.indices) if node.buffer in registers else node
+
+    # TVM flattens buffers once more, and misreads some dividends; see `flat_buffers`.
+    dividends = ((tirx.FloorDiv, tirx.FloorMod), lambda node: type(node)(_shielded(node.a), node.b))
+    return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), dividends]))
+
+
+def _formula(expr: Expr) -> Expr:
+    if isinstance(expr, _BINARY):
+        # A sum must see its product, for the two to become one instruction.
+        a, b = (
+            _formula(each) if isinstance(expr, tirx.Add) and isinstance(each, tirx.Mul) else _operand(each, position)
+            for position, each in enumerate((expr.a, expr.b))
+        )
+        return type(expr)(a, b)
+    if isinstance(expr, tirx.Not):
+        return tirx.Not(_operand(expr.a))
+    if isinstance(expr, tirx.Cast):
+        return tirx.Cast(expr.ty, _operand(expr.value))
+    if isinstance(expr, tirx.Select):
+        return tirx.Select(_operand(expr.condition), _operand(expr.true_value, 1), _operand(expr.false_value, 2))
+    if isinstance(expr, Call):
+        return Call(expr.op, list(map(_formula, expr.args)), expr.attrs, ret_ty=expr.ty)
+    return expr
+
+
+def _operand(expr: Expr, position: int = 0) -> Expr:
+    return _shielded(_formula(expr), position)
+
+
+def _shielded(expr: Expr, position: int = 0) -> Expr:
+    """The position tells equal operands apart, as in `t - t`."""
+    return Call(_SHIELDED, [expr, tirx.const(position, "int32")], ret_ty=expr.ty)

@@ -1,0 +1,55 @@
+"""Kernels for TVM's own build: scheduled as for our runtime, but each an ordinary PrimFunc that the Relax VM calls."""
+
+import tvm
+from tvm import tirx
+from tvm.ir import Call
+from tvm.ir.transform import Sequential
+
+from ..ir.operators import OPAQUE, op_name
+from ..lowering import fuse
+from ..lowering.kernels import anonymous
+from ..lowering.legalize import SCHEDULED
+from ..schedules.cpu.lowering import loop_passes
+from ..schedules.cpu.streaming import apply_hints
+from ..schedules.passes.bfloat16 import lower_bfloat16
+from ..schedules.passes.shielding import unseal_shielded
+from ..schedules.passes.stack import with_explicit_stack
+from ..schedules.scheduler import Scheduler
+from ..sizes.symbolic import collect
+
+# TVM's attribute for a function whose loops are as their author wants them.
+_IS_SCHEDULED = "tirx.is_scheduled"
+
+
+def with_kernels(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
+    """Expects rewritten Relax."""
+    mod = mod.clone()
+    mod.update({name: func.with_attrs(OPAQUE) for name, func in _kernels(mod) if _is_foreign(func)})
+    mod = fuse(mod, scheduler)
+    mod.update({name: _finished(func, scheduler) for name, func in _kernels(mod) if not _is_foreign(func)})
+    return mod
+
+
+def _kernels(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, tirx.PrimFunc]]:
+    return [(name, func) for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
+
+
+def _is_foreign(func: tirx.PrimFunc) -> bool:
+    """Whether someone else has scheduled it, or it calls a library."""
+    return SCHEDULED not in func.attrs and (
+        bool(func.attrs.get(_IS_SCHEDULED))
+        or any(loop.kind != tirx.ForKind.SERIAL for loop in collect(func.body, tirx.For))
+        or any("packed" in (op_name(call) or "") for call in collect(func.body, Call))
+    )
+
+
+def _finished(original: tirx.PrimFunc, scheduler: Scheduler) -> tirx.PrimFunc:
+    scheduled = original if SCHEDULED in original.attrs else scheduler.schedule(anonymous(original))
+    func = Sequential(loop_passes())(tvm.IRModule({"main": lower_bfloat16(scheduled)}))["main"]
+    func = with_explicit_stack(unseal_shielded(apply_hints(func), "cpu"))
+    # The kernel reads bfloat16 as bits, but the VM passes it as what it is.
+    pairs = list(zip(func.params, scheduled.params, strict=True))
+    bits = {own: given for own, given in pairs if tirx.is_buffer_var(own) and own.dtype != given.dtype}
+    body = tirx.stmt_seq(*(tirx.DeclBuffer(own, data=given.data) for own, given in bits.items()), func.body)
+    parameters = [bits.get(each, each) for each in func.params]
+    return tirx.PrimFunc(parameters, body, func.ret_type, original.attrs).with_attr(_IS_SCHEDULED, True)

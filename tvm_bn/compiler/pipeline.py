@@ -1,0 +1,44 @@
+"""Our rewrites and schedules as a pass of TVM's own build."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.ir.transform import Pass, PassContext, Sequential, module_pass
+from tvm.relax.backend.cpu_generic import pipeline as cpu_passes
+from tvm.target import Target
+
+from ..base.errors import Error
+from ..codegen import backends, llvm, stock
+from ..rewrites import rewrite
+
+
+def pipeline(target: str | Mapping[str, Any] | Target) -> Pass:
+    """A Relax pipeline for `tvm.compile(mod, target, relax_pipeline=...)`, which must get the same CPU target.
+
+    As everywhere in TVM, and unlike in `tvm_bn.compile`, a bare `"llvm"` is the baseline of this architecture.
+    """
+    resolved = backends.resolve({"kind": target} if target == "llvm" else target)
+    if (backend := backends.backend(resolved)) is not llvm:
+        raise Error(f"the pipeline is for CPUs, but the target is {backend.RUNTIME.name}; use tvm_bn.compile for that")
+
+    def run(mod: tvm.IRModule, context: PassContext) -> tvm.IRModule:
+        with resolved:
+            mod = Sequential(cpu_passes.library_dispatch_passes(resolved))(mod)
+            # A caller's own context could switch off passes on which our lowering depends.
+            with PassContext(opt_level=3):
+                mod = stock.with_kernels(rewrite(mod), backend.scheduler(resolved))
+            return Sequential([*_calls_with_destinations(), *cpu_passes.finalize_passes(resolved)])(mod)
+
+    return module_pass(run, opt_level=0, name="tvm_bn.pipeline")
+
+
+def _calls_with_destinations() -> list[Pass]:
+    """As in TVM's own pipeline, but reshapes stay the views that they are, so no kernel need be examined for one."""
+    return [
+        relax.transform.LegalizeOps(skip_ops=["relax.reshape"]),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+    ]
