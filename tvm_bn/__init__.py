@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .compiler.pipeline import pipeline
     from .direct.batch_norm import fused_batch_norm
     from .direct.batch_norm_grad import fused_batch_norm_grad
+    from .direct.moments import moments
     from .runtime.model import Model, load
     from .tools.bench import bench
     from .tools.check import check
@@ -39,6 +40,7 @@ __all__ = [
     "fused_batch_norm_grad",
     "inspect",
     "load",
+    "moments",
     "pipeline",
     "read_batches",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "fused_batch_norm_grad": "direct.batch_norm_grad",
     "inspect": "tools.inspect",
     "load": "runtime.model",
+    "moments": "direct.moments",
     "pipeline": "compiler.pipeline",
     "read_batches": "tools.data",
 }

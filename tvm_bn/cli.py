@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,6 +55,12 @@ Tags = Annotated[
     list[str] | None, typer.Option("--tags", metavar="serve,gpu", help="Which of a SavedModel's graphs to use.")
 ]
 Target = Annotated[str, typer.Option(help="llvm (this CPU), cuda (this GPU), wasm, or a TVM target in JSON.")]
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS|N", help="Use the workers of this Dask scheduler, or start N on this machine."
+    ),
+]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -117,8 +124,14 @@ def compile(
 def run(
     model: AnyModel,
     input: Inputs = None,
-    out: Annotated[Path | None, typer.Option("-o", metavar="FILE", help="Write the outputs to this .npz file.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(
+            "-o", metavar="FILE|FOLDER/", help="Write the outputs to one .npz file, or one for each shard."
+        ),
+    ] = None,
     batch_size: BatchSize = None,
+    cluster: Cluster = None,
     shape: Shapes = None,
     output: Outputs = None,
     constant: Constants = None,
@@ -127,20 +140,49 @@ def run(
     target: Target = "llvm",
 ) -> None:
     """Run a model on data from files."""
-    import numpy as np
-
-    from .tools.data import joined, write_arrays
+    from .tools import bulk
+    from .tools.workers import ThisProcess, on_cluster
 
     inputs, options = _inputs(input), _options(shape, output, constant, signature, tags)
-    _refuse_overwriting(out, model, inputs)
+    path = None if out is None else Path(out)
+    _refuse_overwriting(path, model, inputs)
+    folder = path if out and path and (out.endswith(("/", os.sep)) or path.is_dir()) else None
+    if folder is None and cluster is None:
+        _deliver(_run_at_once(model, _target(target), inputs, batch_size, options), path)
+        return
+    with _client(cluster) as client:
+        workers = ThisProcess() if client is None else on_cluster(client)
+        with _working(f"Reading {model}"):
+            if compiled := _saved_model(model, options):
+                job = bulk.Job.of_compiled(compiled, inputs, batch_size)
+            else:
+                from .tools import feeding
+
+                job = feeding.job(model, _target(target), inputs, batch_size, workers, **options)
+        if folder is None:
+            _deliver(bulk.gather(job, workers), path)
+            return
+        kept = bulk.write_parts(job, workers, folder, _model_files(model), options)
+    print(as_text([f"Wrote {len(job.shards) - kept:,} part(s) to {out}, and kept {kept:,}."]))
+
+
+def _run_at_once(model: Path, target: Any, inputs: Any, batch_size: int | None, options: dict[str, Any]) -> Any:
+    from .tools.data import joined
+
     with _working(f"Running {model}"):
         if compiled := _saved_model(model, options):
             batches = tvm_bn.read_batches(compiled, inputs, batch_size)
-            results = joined([spec.name for spec in compiled.outputs], list(map(compiled.run, batches)))
-        else:
-            from .tools import feeding
+            return joined([spec.name for spec in compiled.outputs], list(map(compiled.run, batches)))
+        from .tools import feeding
 
-            results = feeding.run(model, _target(target), inputs, batch_size, **options)
+        return feeding.run(model, target, inputs, batch_size, **options)
+
+
+def _deliver(results: dict[str, Any], out: Path | None) -> None:
+    import numpy as np
+
+    from .tools.data import write_arrays
+
     if out is not None:
         write_arrays(out, results)
     rows = [
@@ -214,6 +256,7 @@ def freeze(
     stored: Annotated[
         bool, typer.Option("--stored", help="Use the graph's moving averages where it has them.")
     ] = False,
+    cluster: Cluster = None,
     shape: Shapes = None,
     output: Outputs = None,
     constant: Constants = None,
@@ -227,9 +270,9 @@ def freeze(
     # Found out now, rather than after all the passes.
     if out.is_dir() or not out.parent.is_dir():
         raise Error(f"cannot write {out}: {'it is a folder' if out.is_dir() else 'its folder does not exist'}")
-    report = tvm_bn.freeze(
-        model, _target(target), inputs=inputs, batch_size=batch_size, one_pass=one_pass, stored=stored, **options
-    )
+    options |= {"inputs": inputs, "batch_size": batch_size, "one_pass": one_pass, "stored": stored}
+    with _client(cluster) as client:
+        report = tvm_bn.freeze(model, _target(target), client=client, **options)
     report.save(out)
     print(report, as_text([f"Wrote {out}."]), sep="\n\n")
 
@@ -258,6 +301,12 @@ def _complain(kind: str, message: object) -> None:
 
 def _working(activity: str) -> AbstractContextManager[None]:
     return progress.shown(activity, delay=0)
+
+
+def _client(cluster: str | None) -> AbstractContextManager[Any]:
+    from .tools.workers import cluster_module
+
+    return nullcontext() if cluster is None else cluster_module().connected(cluster)
 
 
 def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -326,7 +375,11 @@ def _refuse_overwriting(out: Path | None, model: Path, inputs: dict[str, str] | 
     if out is None or not out.exists():
         return
     data = [path for each in ([inputs] if isinstance(inputs, str) else inputs.values()) for path in locate(each)[0]]
+    if any(source.exists() and out.samefile(source) for source in (model, *_model_files(model), *data)):
+        raise Error(f"-o {out} would overwrite an input")
+
+
+def _model_files(model: Path) -> list[Path]:
     folder = model if model.is_dir() else model.parent if model.stem == "saved_model" else None
     parts = [*folder.glob("saved_model.pb*"), *folder.glob("variables/*")] if folder else []
-    if any(source.exists() and out.samefile(source) for source in (model, *parts, *data)):
-        raise Error(f"-o {out} would overwrite an input")
+    return sorted(path for path in parts or [model, *model.glob("*")] if path.is_file())

@@ -17,7 +17,9 @@ _WORD_BYTES = 8
 
 def with_explicit_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Expects flat buffers."""
-    small = [each.buffer for each in collect(func.body, tirx.AllocBuffer) if "disable_lower_builtin" in each.annotations]
+    small = [
+        each.buffer for each in collect(func.body, tirx.AllocBuffer) if "disable_lower_builtin" in each.annotations
+    ]
     views = {
         each: tirx.decl_buffer(each.shape, each.dtype, each.name, data_alignment=_WORD_BYTES, layout=None)
         for each in small

@@ -84,4 +84,5 @@ def test_a_published_resnet_18():
     photograph = pyplot.imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))[:448:2, 32:480:2]
     x = ((photograph / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None]
     mod = assert_runs_both_ways(network, torch.from_numpy(np.ascontiguousarray(x, "float32")))
-    assert (batch_norms(mod), count(mod, "relax.permute_dims")) == ([], 1)
+    # One for the image, and one for the pooled features.
+    assert (batch_norms(mod), count(mod, "relax.permute_dims")) == ([], 2)

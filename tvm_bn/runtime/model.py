@@ -1,8 +1,10 @@
 """The compiled model that users hold."""
 
+import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,12 +94,29 @@ class Model:
         """
         self._runtime.write(self._artifact, path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the saved file, so unpickling makes the checks of `load`. It also holds the current state."""
+        with tempfile.TemporaryDirectory() as folder:
+            saved.write(self._artifact, path := Path(folder, "model"))
+            return _unpickled, (path.read_bytes(), self._variables)
+
+    def __copy__(self) -> "Model":
+        """Code and weights never change, so only the state is the copy's own."""
+        return _resumed(self._artifact, self._variables)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return self.__copy__()
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
         return f"<tvm_bn.Model for {self._artifact.description.backend}: ({inputs}) -> ({outputs})>"
 
     def _repr_html_(self) -> str:
         return as_html(tables(self))
+
+    @property
+    def _variables(self) -> list[np.ndarray]:
+        return self._state.current if self._state else []
 
     def _start(self) -> Runner:
         """Code is opened on first use, so that a model for another machine can still be read and saved."""
@@ -106,6 +125,24 @@ class Model:
                 runner = self._runtime.start(self._artifact)
                 self._runner = partial(self._state.call, runner) if self._state else runner
             return self._runner
+
+
+def _unpickled(content: bytes, state: list[np.ndarray]) -> Model:
+    """Pickles name this function, so it keeps its name and its parameters."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "pickled model")).write_bytes(content)
+        return _resumed(saved.read(path), state)
+
+
+def _resumed(artifact: Artifact, state: list[np.ndarray]) -> Model:
+    model = Model(artifact)
+    if model._state:
+        model._state.current = state
+    return model
+
+
+def has_state(model: Model) -> bool:
+    return model._state is not None
 
 
 def tables(model: Model) -> list[Table]:

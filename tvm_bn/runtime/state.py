@@ -26,17 +26,17 @@ class State:
     """Its arrays are replaced and never written, so a call that fails changes nothing."""
 
     def __init__(self, artifact: Artifact) -> None:
-        self._initial = self._current = initial_values(artifact)
+        self._initial = self.current = initial_values(artifact)
         self._turn = threading.Lock()
 
     def call(self, run: Callable[[Sequence[Any]], list[Any]], inputs: Sequence[Any]) -> list[Any]:
         with self._turn:
-            results = run([*inputs, *self._current])
-            count = len(results) - len(self._current)
+            results = run([*inputs, *self.current])
+            count = len(results) - len(self.current)
             # On the host, since a GPU model gives its results wherever its inputs are.
-            self._current = [each.numpy() if is_on_device(each) else each for each in results[count:]]
+            self.current = [each.numpy() if is_on_device(each) else each for each in results[count:]]
         return results[:count]
 
     def reset(self) -> None:
         with self._turn:
-            self._current = self._initial
+            self.current = self._initial

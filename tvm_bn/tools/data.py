@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # An array or a file for each input, or one file for all.
 Inputs: TypeAlias = Mapping[str, Any] | PathLike
 Batch: TypeAlias = dict[str, Any]
+# For each input, its name and its first size, unless it is a scalar.
+BatchSizes: TypeAlias = tuple[tuple[str, tuple[int | None, ...]], ...]
 
 _ARRAY_MAGIC = {b"\x93NUM": ".npy", b"PK\x03\x04": ".npz"}
 _ZIP_ENTRY_MAGIC = b"PK\x01\x02"
@@ -39,11 +41,19 @@ def read_batches(model: Model, inputs: Inputs, batch_size: int | None = None) ->
 
     Without `batch_size` all data is one batch, except that records come in the model's own size if that is fixed.
     """
+    return dataset_for(model, inputs).batches(batch_size)
+
+
+def dataset_for(model: Model, inputs: Inputs) -> Dataset:
     specs = {spec.name: spec for spec in model.inputs}
     columns = open_columns(shared(inputs, list(specs)) if is_path(inputs) else inputs)
     if unknown := [name for name in columns if name not in specs]:
         raise Error(f"the model has no input {unknown[0]!r}; its inputs are {listing(specs)}")
-    return Dataset({specs[name]: column for name, column in columns.items()}).batches(batch_size)
+    return Dataset({specs[name]: column for name, column in columns.items()})
+
+
+def sizes_of(batch: Batch) -> BatchSizes:
+    return tuple((name, tuple(np.shape(batch[name])[:1])) for name in sorted(batch))
 
 
 def is_path(value: Any) -> bool:
@@ -93,12 +103,12 @@ def _open(value: Any, name: str) -> Column:
 def _kind(path: Path) -> str:
     if not path.is_file():
         raise Error(f"cannot read {path}: it is not a regular file")
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         return _ARRAY_MAGIC.get(file.read(4), path.suffix if path.suffix in _ARRAY_MAGIC.values() else "records")
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -125,27 +135,27 @@ class Mapped(Array):
     """A `.npy` file. It is mapped anew for each piece, since pages stay resident as long as their mapping does."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        with _reading(path), path.open("rb") as file:
+        self.path = path
+        with reading(path), path.open("rb") as file:
             self.shape, *_ = _header(file, path.stat().st_size)
 
     def whole(self) -> np.ndarray:
-        with _reading(self._path):
-            return np.asarray(np.load(self._path, mmap_mode="r", allow_pickle=False))
+        with reading(self.path):
+            return np.asarray(np.load(self.path, mmap_mode="r", allow_pickle=False))
 
 
 class Zipped(Array):
     """One array of a `.npz` file, which is inflated a piece at a time."""
 
     def __init__(self, path: Path, key: str, *, any_key: bool) -> None:
-        with _reading(path), zipfile.ZipFile(path) as archive:
+        with reading(path), zipfile.ZipFile(path) as archive:
             entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
             if any(_ZIP_ENTRY_MAGIC in entry.comment + entry.extra for entry in entries.values()):
                 raise ValueError("one entry of its directory runs into the next")
         only = list(entries) if any_key and len(entries) == 1 else []
         if not (found := [each for each in (key, canonical(key)) if each in entries] or only):
             raise Error(f"{path} has no array {key!r}; it has {listing(entries)}")
-        self._path, self._entry = path, entries[found[0]]
+        self.path, self._entry = path, entries[found[0]]
         with self._opened() as entry:
             self.shape, self._column_major, self._dtype = _header(entry, self._entry.file_size)
 
@@ -165,7 +175,7 @@ class Zipped(Array):
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with _reading(self._path), zipfile.ZipFile(self._path) as archive, archive.open(self._entry) as entry:
+        with reading(self.path), zipfile.ZipFile(self.path) as archive, archive.open(self._entry) as entry:
             yield entry
 
 
@@ -222,9 +232,12 @@ class Dataset:
         """Whether the batch size is that of the pieces read, rather than of the caller's arrays."""
         return size is not None or bool(self._recorded)
 
+    def batch_size(self, asked: int | None) -> int | None:
+        return 1 if self.one_by_one else self._fixed_size if asked is None else _positive(asked)
+
     def batches(self, size: int | None) -> Iterator[Batch]:
         """Scalars are repeated in every batch."""
-        size = 1 if self.one_by_one else self._fixed_size if size is None else _positive(size)
+        size = self.batch_size(size)
         streams: dict[str, Iterator[Any]] = {}
         repeated: Batch = {}
         for spec, column in self.columns.items():
@@ -262,11 +275,20 @@ def _positive(size: Any) -> int:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    """As `.npz`, which has no bfloat16, so that becomes float32. `np.savez` would take some names for its options."""
+    """As `.npz`. `np.savez` would take some names for its options."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.save(entry, array.astype("float32") if array.dtype.name == "bfloat16" else array)
+                np.save(entry, storable(array))
+
+
+def storable(array: np.ndarray) -> np.ndarray:
+    """NumPy's files have no bfloat16."""
+    return array.astype("float32") if array.dtype.name == "bfloat16" else array
+
+
+def unjoinable(output: str) -> Error:
+    return Error(f"output {output!r} does not have the batch as its first axis, so batches cannot be joined")
 
 
 def joined(names: Sequence[str], results: Sequence[Sequence[Any]], *, stack: bool = False) -> dict[str, np.ndarray]:
@@ -276,6 +298,6 @@ def joined(names: Sequence[str], results: Sequence[Sequence[Any]], *, stack: boo
     outputs = {}
     for name, parts in zip(names, zip(*results, strict=True), strict=True):
         if len({part.shape[1:] for part in parts}) > 1:
-            raise Error(f"output {name!r} does not have the batch as its first axis, so batches cannot be joined")
+            raise unjoinable(name)
         outputs[name] = np.stack(parts) if stack or parts[0].ndim == 0 else np.concatenate(parts)
     return outputs

@@ -1,10 +1,14 @@
 """Fit a TensorFlow model to the data that a user has, and run it on one batch after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import tvm
+from tvm.target import Target
 
 from .. import compiler
 from ..base.errors import Error, listing
@@ -13,8 +17,12 @@ from ..frontend import importers
 from ..frontend.convert import convert
 from ..frontend.interface import Input, Interface, find, input_names, resolve
 from ..frontend.source import Source
+from ..runtime import host
 from ..runtime.model import Model
-from .data import Array, Batch, Dataset, Inputs, is_path, joined, open_columns, shared
+from . import bulk, tasks
+from .data import Array, Batch, BatchSizes, Dataset, Inputs, Records, is_path, joined, open_columns, shared, sizes_of
+from .shards import Shard, split
+from .workers import Workers
 
 
 def fit(
@@ -51,10 +59,13 @@ def _names(inputs: Sequence[Input]) -> str:
 
 def resized(interface: Interface, batch: Batch) -> Interface:
     """With the batch size of `batch`, for the inputs in it."""
+    return with_sizes(interface, sizes_of(batch))
+
+
+def with_sizes(interface: Interface, sizes: BatchSizes) -> Interface:
+    first = dict(sizes)
     inputs = [
-        replace(each, shape=(*np.shape(batch[each.name])[:1], *each.shape[1:]))
-        if each.shape and each.name in batch
-        else each
+        replace(each, shape=(*first[each.name], *each.shape[1:])) if each.shape and each.name in first else each
         for each in interface.inputs
     ]
     return replace(interface, inputs=inputs)
@@ -63,18 +74,78 @@ def resized(interface: Interface, batch: Batch) -> Interface:
 class AnyBatch:
     """Compiles for each batch size that comes, since many graphs convert only for a known one."""
 
-    def __init__(self, source: Source, interface: Interface, target: Any) -> None:
-        self._source, self._interface, self._target = source, interface, backends.resolve(target)
+    def __init__(
+        self,
+        source: Source,
+        interface: Interface,
+        target: Any,
+        finish: Callable[[tvm.IRModule], tvm.IRModule] = lambda mod: mod,
+    ) -> None:
+        self._source, self._interface, self._target, self._finish = source, interface, backends.resolve(target), finish
         self._models: dict[tuple[Input, ...], Model] = {}
 
     def run(self, batch: Batch, *, resize: bool = True) -> list[np.ndarray]:
-        interface = resized(self._interface, batch) if resize else self._interface
+        return self._model(sizes_of(batch) if resize else ()).run(batch)
+
+    def ahead(self, workers: Workers, shards: Sequence[Shard]) -> tasks.Runnable:
+        """Compiled now for all that these shards hold, so that no worker compiles: once, if the batch may be free."""
+        dataset = shards[0].dataset
+        if not dataset.one_by_one:
+            batched = [spec.name for spec, each in dataset.columns.items() if isinstance(each, Records) or each.shape]
+            free = None
+            with suppress(Error):
+                free = self._model(tuple((name, (None,)) for name in batched))
+            if free:
+                return bulk.stateless(free)
+        (first,) = workers.map(tasks.first_sizes, shards[:1])
+        # Any refusal comes now, rather than after all the data has been read.
+        models = {first or (): bulk.stateless(self._model(first or ()))}
+        if not dataset.one_by_one:
+            models |= {sizes: self._model(sizes) for each in workers.map(tasks.all_sizes, shards) for sizes in each}
+        return tasks.ForEachSize(models)
+
+    def _model(self, sizes: BatchSizes) -> Model:
+        interface = with_sizes(self._interface, sizes)
         if (key := tuple(interface.inputs)) not in self._models:
             conversion = convert(self._source, interface)
             if self._models and conversion.state:
                 raise Error("the model has state, so all batches must have one size; choose a --batch-size that fits")
-            self._models[key] = Model(compiler.build(conversion.module(), self._target))
-        return self._models[key].run(batch)
+            self._models[key] = Model(compiler.build(self._finish(conversion.module()), self._target))
+        return self._models[key]
+
+
+def common_target(target: Any, workers: Workers) -> Target:
+    """Where the caller leaves the CPU to this machine: without the extensions that a worker lacks."""
+    resolved = backends.resolve(target)
+    if not (isinstance(target, str) and target == "llvm") or not (
+        missing := workers.lacking(host.features_of(resolved))
+    ):
+        return resolved
+    config = backends.describe(resolved)
+    return Target(config | {"mattr": [*config.get("mattr", ()), *(f"-{name}" for name in missing)]})
+
+
+def job(
+    source: Any,
+    target: Any,
+    inputs: Inputs,
+    batch_size: int | None,
+    workers: Workers,
+    *,
+    signature: str | None,
+    tags: Sequence[str] | None,
+    **options: Any,
+) -> bulk.Job:
+    """`options` are the rest of those of `fit`."""
+    graph = importers.load(source, signature, tags)
+    interface, dataset = fit(graph, inputs, **options)
+    # In `interface`, the length of an array has taken the place of the declared batch size.
+    fed = {spec.name for spec in dataset.columns}
+    declared = [each.shape for each in resolve(graph, **options).inputs if each.name in fed]
+    shards = split(dataset, bulk.chosen_batch_size(batch_size, declared))
+    model = AnyBatch(graph, interface, common_target(target, workers))
+    outputs = [name for name, _ in interface.outputs]
+    return bulk.Job(outputs, shards, partial(model.ahead, workers), graph.variables.values())
 
 
 def run(

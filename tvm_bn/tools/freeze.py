@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import math
-import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf import text_format
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from ..base.errors import Error, listing
 from ..base.files import PathLike, replacing
+from ..base.moments import Moments
 from ..base.tables import Report, Table
 from ..compiler import Shapes
-from ..direct.batch_norm import fused_batch_norm
+from ..direct.moments import measuring
 from ..frontend import importers
 from ..frontend.convert import convert
 from ..frontend.graph import Graph
-from ..frontend.interface import Interface
 from ..frontend.source import Source
 from ..frontend.standalone import name_after_signature, prune, standalone
-from .data import Batch, Dataset, Inputs
-from .feeding import AnyBatch, fit, resized
+from . import tasks
+from .data import BatchSizes, Dataset, Inputs, sizes_of
+from .feeding import AnyBatch, common_target, fit, with_sizes
 from .layers import Layer, Statistics, moving_averages, survey
+from .shards import split
+from .tally import Tally
+from .workers import Workers, on_cluster
 
 
 class FrozenLayer(NamedTuple):
@@ -66,6 +67,7 @@ def freeze(
     one_pass: bool = False,
     stored: bool = False,
     progress: bool = True,
+    client: Any = None,
     shape: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -75,13 +77,17 @@ def freeze(
     """Put every batch norm in training mode into inference mode, with the statistics of `inputs`.
 
     The result equals training mode on all of the data as one batch, and takes one pass for each layer of depth.
-    `one_pass` approximates that. `stored` takes the graph's moving averages, where it has them.
+    `one_pass` approximates that. `stored` takes the graph's moving averages, where it has them. With a Dask
+    `client`, its workers read the data.
     """
+    workers = None if client is None else on_cluster(client)
     original = importers.load(source, signature, tags)
     interface, dataset = fit(original, inputs, shape, outputs, constants)
-    if (first := next(dataset.batches(batch_size), None)) is None:
+    reading = (dataset, batch_size, target, Tally(progress))
+    reader = _ClusterReader(*reading, workers) if workers else _Reader(*reading)
+    if (first := reader.first_sizes()) is None:
         raise Error(f"there are no examples in {listing(each.name for each in dataset.columns)}")
-    interface = resized(interface, first).with_batch(batch_size)
+    interface = with_sizes(interface, first).with_batch(batch_size)
     sized = replace(interface, constants={})
 
     with warnings.catch_warnings():
@@ -108,12 +114,12 @@ def freeze(
             lack = "have no stored statistics" if stored else "must be measured"
             raise Error(f"{listing(layer.name for layer in pending)} {lack}, so give data with --input")
         rounds = [pending] * bool(pending) if one_pass else list(_by_depth(Graph(graph_def.node), pending))
-        passes = _Passes(dataset, batch_size, len(rounds), progress)
         for number, ready in enumerate(rounds, 1):
-            for layer, moments in zip(
-                ready, _measure(graph_def, sized, ready, target, passes.read(number)), strict=True
-            ):
-                layer.freeze(graph_def, moments.statistics(layer.name))
+            probes = replace(sized, outputs=[(layer.name, layer.x) for layer in ready])
+            finish = partial(measuring, axes=[layer.axis for layer in ready])
+            model = AnyBatch(Source.of(graph_def), probes, reader.target, finish)
+            for layer, moments in zip(ready, reader.measure(model, f"Pass {number} of {len(rounds)}"), strict=True):
+                layer.freeze(graph_def, _statistics(moments, layer.name))
                 detail = f"{moments.count:,} values a channel, in pass {number}"
                 done[layer.name] = FrozenLayer(layer.name, "measured", detail)
 
@@ -130,58 +136,37 @@ def _by_depth(graph: Graph, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
         layers = [layer for layer in layers if layer.x.node in unsettled]
 
 
-def _measure(
-    graph_def: Any, interface: Interface, layers: Sequence[Layer], target: Any, batches: Iterable[Batch]
-) -> list[_Moments]:
-    probes = [(layer.name, layer.x) for layer in layers]
-    model = AnyBatch(Source.of(graph_def), replace(interface, outputs=probes), target)
-    totals = [_Moments() for _ in layers]
-    for batch in batches:
-        for layer, total, x in zip(layers, totals, model.run(batch), strict=True):
-            total.add(x.reshape(math.prod(x.shape[: layer.axis]), layer.channels, -1, 1))
-    return totals
+def _statistics(moments: Moments, name: str) -> Statistics:
+    """The variance is biased, like the one by which training mode normalises."""
+    if not (moments.variance <= np.finfo("float32").max).all():
+        raise Error(f"the input of {name!r} is not finite; look for NaN or infinity in the data")
+    return moments.mean, moments.variance
 
 
-@dataclass
-class _Moments:
-    """Our kernel measures each batch, and Chan's formula merges them in float64."""
+class _Reader:
+    """Takes all of the data through this process."""
 
-    count: int = 0
-    mean: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    # Of the deviations from the mean.
-    squares: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    def __init__(self, dataset: Dataset, batch_size: int, target: Any, tally: Tally) -> None:
+        self._dataset, self._batch_size, self._tally, self.target = dataset, batch_size, tally, target
 
-    def add(self, x: np.ndarray) -> None:
-        batch, added = fused_batch_norm(x, None, None, data_format="NCHW"), x.shape[0] * x.shape[2]
-        shift, total = batch.saved_mean - self.mean, self.count + added
-        self.squares = self.squares + added * (batch.saved_variance.astype("float64") + shift**2 * self.count / total)
-        self.mean, self.count = self.mean + shift * added / total, total
+    def first_sizes(self) -> BatchSizes | None:
+        return next(map(sizes_of, self._dataset.batches(self._batch_size)), None)
 
-    def statistics(self, name: str) -> Statistics:
-        """The variance is biased, like the one by which training mode normalises."""
-        if not np.isfinite(self.squares).all():
-            raise Error(f"the input of {name!r} is not finite; look for NaN or infinity in the data")
-        return self.mean, self.squares / self.count
+    def measure(self, model: AnyBatch, title: str) -> list[Moments]:
+        return tasks.measured(model, self._tally.batches(title, self._dataset.batches(self._batch_size)))
 
 
-class _Passes:
-    """Reads the data, and shows how far it has come: a bar on a terminal, and anywhere a line after each pass."""
+class _ClusterReader:
+    """Merges the moments of shards in their own order, so the result is the same whoever measured them."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, count: int, shown: bool) -> None:
-        self._dataset, self._batch_size, self._count = dataset, batch_size, count
-        self._console = Console(stderr=True, quiet=not shown, force_jupyter=False, highlight=False)
-        # Jupyter asks for colour, which rich takes for a terminal.
-        self._has_bar = shown and sys.stderr.isatty()
-        # Known once the first pass has ended.
-        self._batches: int | None = None
+    def __init__(self, dataset: Dataset, batch_size: int, target: Any, tally: Tally, workers: Workers) -> None:
+        self._shards, self._tally, self._workers = split(dataset, batch_size), tally, workers
+        self.target = common_target(target, workers)
 
-    def read(self, number: int) -> Iterator[Batch]:
-        title, read = f"Pass {number} of {self._count}", 0
-        columns = (title, BarColumn(), "{task.completed:,} batches", TimeElapsedColumn())
-        with Progress(*columns, console=self._console, transient=True, disable=not self._has_bar) as bar:
-            task = bar.add_task(title, total=self._batches)
-            for read, batch in enumerate(self._dataset.batches(self._batch_size), 1):
-                yield batch
-                bar.update(task, completed=read)
-        self._batches = read
-        self._console.print(f"{title}: {read:,} batch{'es' * (read != 1)}")
+    def first_sizes(self) -> BatchSizes | None:
+        (sizes,) = self._workers.map(tasks.first_sizes, self._shards[:1])
+        return sizes
+
+    def measure(self, model: AnyBatch, title: str) -> list[Moments]:
+        parts = self._workers.map(partial(tasks.moments, model.ahead(self._workers, self._shards)), self._shards)
+        return tasks.merged(self._tally.shards(title, parts, len(self._shards)))

@@ -1,0 +1,83 @@
+"""`tvm-bn run --cluster`: two one-thread workers against one, and the caller's memory at ten times the data.
+
+    python benchmarks/cluster.py [--network ResNet50] [--images 640]
+
+A time is that of the whole command on a running cluster, so it includes sending the model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import in_own_process, print_table
+
+
+def prepare(network: str, images: int, folder: Path) -> None:
+    from networks import randomized
+
+    import tvm_bn
+
+    model, pair = randomized(network)
+    tvm_bn.compile(model).save(folder / "model.so")
+    np.save(folder / "expected.npy", model(pair))
+    for count in (images // 10, images):
+        np.save(folder / f"{count}.npy", np.resize(pair, (count, *pair.shape[1:])))
+
+
+def call(arguments: list[str]) -> float:
+    """The peak of this process's memory, in MB."""
+    from tvm_bn.cli import main
+
+    if main(arguments):
+        raise SystemExit(1)
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+
+
+def measure(workers: int, images: int, folder: Path) -> tuple[float, float]:
+    """Seconds, and the caller's memory."""
+    from distributed import LocalCluster
+
+    out = folder / f"{workers}-{images}"
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
+    with LocalCluster(n_workers=workers, threads_per_worker=1, env={"TVM_NUM_THREADS": "1"}, **options) as cluster:
+        command = ["run", f"{folder}/model.so", "--input", f"{folder}/{images}.npy", "--batch-size", "4"]
+        command += ["--cluster", cluster.scheduler_address, "-o", f"{out}/"]
+        start = time.perf_counter()
+        memory = in_own_process(__file__, ["--call", json.dumps(command)], {})
+        seconds = time.perf_counter() - start
+    logits = np.concatenate([y for part in sorted(out.iterdir()) for y in np.load(part).values()])
+    expected = np.resize(np.load(folder / "expected.npy"), (images, logits.shape[1]))
+    np.testing.assert_allclose(logits, expected, atol=1e-3 * np.abs(expected).max())
+    return seconds, memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--network", default="ResNet50", help="one of keras.applications")
+    parser.add_argument("--images", type=int, default=640)
+    parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.prepare or given.call:
+        print(json.dumps(call(given.call) if given.call else prepare(given.network, given.images, given.prepare)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        in_own_process(__file__, [*sys.argv[1:], "--prepare", folder])
+        runs = [(1, given.images), (2, given.images), (2, given.images // 10)]
+        results = [measure(*each, Path(folder)) for each in runs]
+    rows = [(*run, f"{seconds:.1f}", f"{memory:.0f}") for run, (seconds, memory) in zip(runs, results, strict=True)]
+    print_table(("Workers", "Images", "Seconds", "Caller's MB"), rows)
+    (one, _), (two, large), (_, small) = results
+    print(f"Two workers run at {one / two:.2f}x one. Ten times the data takes {large / small:.2f}x the memory.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""`run -o FOLDER/`."""
+
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from data_sets import DATA, FILES, SHAPE, corrupt, expected, parts_in, write_records
+from harness import assert_all_match, assert_matches, graph_of, tf
+
+import tvm_bn
+from tvm_bn import compiler
+from tvm_bn.cli import main
+from tvm_bn.tools import shards
+
+pytestmark = pytest.mark.usefixtures("data_set")
+
+
+def run(model="g.so", data="x-*", *more):
+    return main(["run", model, "--input", f"x0={data}", "--batch-size", "5", "-o", "out/", *more])
+
+
+def stamps():
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path("out").iterdir()}
+
+
+def test_each_file_gives_a_part_and_the_model_is_compiled_once(monkeypatch, capsys):
+    builds, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *arguments: builds.append(1) or build(*arguments))
+    assert run("g.pb") == run("g.pb") == 0
+    assert_all_match(parts_in("out"), [expected(examples) for examples in FILES if len(examples)])
+    assert (len(builds), "Running: 3 of 4 shards" in capsys.readouterr().err) == (1, True)
+
+
+@pytest.mark.parametrize(("name", "lengths"), [("x.npy", [10, 10, 10, 10, 7]), ("x.npz", [47])])
+def test_arrays(name, lengths):
+    np.savez("x.npz", DATA)
+    assert run(data=name) == 0
+    assert_all_match(parts_in("out"), np.split(expected(), np.cumsum(lengths)[:-1]))
+
+
+def test_a_graph_that_needs_a_known_batch_size():
+    def layer_norm(x):
+        """As Keras 2 writes it: each example is a channel."""
+        flat, count = tf.reshape(x, [1, -1, DATA[0].size, 1]), tf.shape(x)[:1]
+        y = tf.compat.v1.nn.fused_batch_norm(flat, tf.ones(count), tf.zeros(count), data_format="NCHW")[0]
+        return tf.reshape(y, tf.shape(x), "y")
+
+    graph, _ = graph_of(layer_norm, DATA, batched=1)
+    with pytest.raises(tvm_bn.Error):
+        tvm_bn.compile(graph)
+    Path("fixed.pb").write_bytes(graph.SerializeToString())
+    assert run("fixed.pb", "x.npy") == 0
+    assert_matches(np.concatenate(parts_in("out")), expected(DATA, graph))
+
+
+def test_a_second_run_writes_only_what_is_missing(capsys):
+    corrupt("x-2.tfrecord", record=6)
+    assert run() == 2
+    assert "x-2.tfrecord, record 6: it is corrupt" in capsys.readouterr().err
+    assert list(before := stamps()) == ["part-00000.npz"]
+    write_records("x-2.tfrecord", FILES[2])
+    assert run() == 0
+    assert "Wrote 3 part(s) to out/, and kept 1." in capsys.readouterr().out
+    assert before.items() < stamps().items()
+    assert_matches(np.concatenate(parts_in("out")), expected())
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "cause"),
+    [
+        (lambda: None, ["g.pb"], "part-00000.npz was made by another model"),
+        (lambda: None, ["g.so", "x-*", "--batch-size", "6"], "another batch size"),
+        (lambda: write_records("x-4.tfrecord", -FILES[4]), [], "part-00003.npz was made from another input"),
+        (lambda: Path("x-4.tfrecord").unlink(), [], "this one has 3 shard(s)"),
+        (lambda: np.savez("out/part-00002.npz", y=DATA), [], "is not a part that tvm-bn wrote"),
+    ],
+)
+def test_parts_of_another_job_are_refused_before_any_is_written(capsys, change, arguments, cause):
+    assert run() == 0
+    Path("out/part-00001.npz").unlink()
+    change()
+    before = stamps()
+    assert (run(*arguments), stamps()) == (2, before)
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_with_state_is_refused(capsys):
+    total = tf.Variable(0.0)
+    function = tf.function(lambda x0: x0 + total.assign_add(1.0))
+    tvm_bn.compile(function.get_concrete_function(tf.TensorSpec((None, *SHAPE)))).save("state.so")
+    assert (run("state.so"), Path("out").exists()) == (2, False)
+    assert "the model has state" in capsys.readouterr().err
+
+
+def test_memory_follows_the_batch_within_one_shard(monkeypatch):
+    monkeypatch.setattr(shards, "MIN_VALUES", 1 << 30)
+    np.savez("large.npz", np.broadcast_to(DATA[0], (200_000, *SHAPE)))
+    tracemalloc.start()
+    try:
+        assert run("g.so", "large.npz", "--batch-size", "200") == 0
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    (y,) = parts_in("out")
+    assert_matches(y[-1], expected()[0])
+    assert peak < y.nbytes * 0.75
