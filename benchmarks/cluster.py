@@ -1,6 +1,6 @@
 """`tvm-bn run --cluster`: two one-thread workers against one, and the caller's memory at ten times the data.
 
-    python benchmarks/cluster.py [--network ResNet50] [--images 640]
+    python benchmarks/cluster.py [--network ResNet50] [--images 800]
 
 A time is that of the whole command on a running cluster, so it includes sending the model.
 """
@@ -41,28 +41,32 @@ def call(arguments: list[str]) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
 
 
-def measure(workers: int, images: int, folder: Path) -> tuple[float, float]:
+def measure(address: str, images: int, folder: Path) -> tuple[float, float]:
     """Seconds, and the caller's memory."""
-    from distributed import LocalCluster
-
-    out = folder / f"{workers}-{images}"
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, env={"TVM_NUM_THREADS": "1"}, **options) as cluster:
-        command = ["run", f"{folder}/model.so", "--input", f"{folder}/{images}.npy", "--batch-size", "4"]
-        command += ["--cluster", cluster.scheduler_address, "-o", f"{out}/"]
-        start = time.perf_counter()
-        memory = in_own_process(__file__, ["--call", json.dumps(command)], {})
-        seconds = time.perf_counter() - start
+    out = Path(tempfile.mkdtemp(dir=folder))
+    command = ["run", f"{folder}/model.so", "--input", f"{folder}/{images}.npy", "--batch-size", "4"]
+    start = time.perf_counter()
+    memory = in_own_process(__file__, ["--call", json.dumps([*command, "--cluster", address, "-o", str(out)])], {})
+    seconds = time.perf_counter() - start
     logits = np.concatenate([y for part in sorted(out.iterdir()) for y in np.load(part).values()])
     expected = np.resize(np.load(folder / "expected.npy"), (images, logits.shape[1]))
     np.testing.assert_allclose(logits, expected, atol=1e-3 * np.abs(expected).max())
     return seconds, memory
 
 
+def on_cluster(workers: int, images: int, folder: Path) -> dict[tuple[int, int], tuple[float, float]]:
+    from distributed import Client
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
+    with Client(n_workers=workers, threads_per_worker=1, env={"TVM_NUM_THREADS": "1"}, **options) as client:
+        client.run(exec, "import tvm_bn.tools.bulk")
+        return {(workers, count): measure(client.scheduler.address, count, folder) for count in (images // 10, images)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--network", default="ResNet50", help="one of keras.applications")
-    parser.add_argument("--images", type=int, default=640)
+    parser.add_argument("--images", type=int, default=800)
     parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -71,12 +75,13 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         in_own_process(__file__, [*sys.argv[1:], "--prepare", folder])
-        runs = [(1, given.images), (2, given.images), (2, given.images // 10)]
-        results = [measure(*each, Path(folder)) for each in runs]
-    rows = [(*run, f"{seconds:.1f}", f"{memory:.0f}") for run, (seconds, memory) in zip(runs, results, strict=True)]
+        results = on_cluster(1, given.images, Path(folder)) | on_cluster(2, given.images, Path(folder))
+    rows = [(*run, f"{seconds:.1f}", f"{memory:.0f}") for run, (seconds, memory) in results.items()]
     print_table(("Workers", "Images", "Seconds", "Caller's MB"), rows)
-    (one, _), (two, large), (_, small) = results
-    print(f"Two workers run at {one / two:.2f}x one. Ten times the data takes {large / small:.2f}x the memory.")
+    (one_few, _), (one, _), (two_few, small), (two, large) = results.values()
+    marginal = (one - one_few) / (two - two_few)
+    print(f"Two workers run the command at {one / two:.2f}x one, and each further image at {marginal:.2f}x.")
+    print(f"Ten times the data takes {large / small:.2f}x the caller's memory.")
 
 
 if __name__ == "__main__":

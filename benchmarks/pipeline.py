@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import best_of, in_own_process, print_table
+from common import best_of, print_table
 
 CONTENDERS = {"runtime": "tvm_bn.compile", "vm": "tvm.compile with tvm_bn.pipeline"}
 
@@ -51,7 +51,8 @@ def resnet(blocks: Sequence[int], side: int) -> Any:
             x, depth = node("Relu", node("Add", layer(y, width, 4 * width, 1), shortcut)), 4 * width
     x = node("Gemm", node("Flatten", node("GlobalAveragePool", x)), generator.normal(0, 0.02, (1000, depth)), transB=1)
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, side, side))
-    graph = helper.make_graph(nodes, "resnet", [image], [helper.make_tensor_value_info(x, TensorProto.FLOAT, (1, 1000))], weights)
+    logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, (1, 1000))
+    graph = helper.make_graph(nodes, "resnet", [image], [logits], weights)
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
@@ -118,7 +119,9 @@ def main() -> None:
         prepare(given.blocks, given.side, Path(folder))
         best = best_of(__file__, list(CONTENDERS), ["--folder", folder], given.rounds)
     seconds = {name: each["call"] for name, each in best.items()}
-    rows = [(CONTENDERS[name], f"{1e3 * each:.1f}", f"{each / seconds['runtime']:.2f}") for name, each in seconds.items()]
+    rows = [
+        (CONTENDERS[name], f"{1e3 * each:.1f}", f"{each / seconds['runtime']:.2f}") for name, each in seconds.items()
+    ]
     print_table((f"Build, on {threads} threads", "ms", "Ratio"), rows)
 
 

@@ -57,9 +57,7 @@ Tags = Annotated[
 Target = Annotated[str, typer.Option(help="llvm (this CPU), cuda (this GPU), wasm, or a TVM target in JSON.")]
 Cluster = Annotated[
     str | None,
-    typer.Option(
-        metavar="ADDRESS|N", help="Use the workers of this Dask scheduler, or start N on this machine."
-    ),
+    typer.Option(metavar="ADDRESS|N", help="Use the workers of this Dask scheduler, or start N on this machine."),
 ]
 
 
@@ -126,9 +124,7 @@ def run(
     input: Inputs = None,
     out: Annotated[
         str | None,
-        typer.Option(
-            "-o", metavar="FILE|FOLDER/", help="Write the outputs to one .npz file, or one for each shard."
-        ),
+        typer.Option("-o", metavar="FILE|FOLDER/", help="Write the outputs to one .npz file, or one for each shard."),
     ] = None,
     batch_size: BatchSize = None,
     cluster: Cluster = None,

@@ -1,6 +1,5 @@
 """`run -o FOLDER/`."""
 
-import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -41,18 +40,16 @@ def test_arrays(name, lengths):
 
 
 def test_a_graph_that_needs_a_known_batch_size():
-    def layer_norm(x):
-        """As Keras 2 writes it: each example is a channel."""
-        flat, count = tf.reshape(x, [1, -1, DATA[0].size, 1]), tf.shape(x)[:1]
-        y = tf.compat.v1.nn.fused_batch_norm(flat, tf.ones(count), tf.zeros(count), data_format="NCHW")[0]
-        return tf.reshape(y, tf.shape(x), "y")
+    def spectrum(x):
+        return tf.identity(tf.transpose(tf.abs(tf.signal.fft(tf.cast(tf.transpose(x), "complex64")))), "y")
 
-    graph, _ = graph_of(layer_norm, DATA, batched=1)
+    graph, _ = graph_of(spectrum, DATA, batched=1)
     with pytest.raises(tvm_bn.Error):
         tvm_bn.compile(graph)
     Path("fixed.pb").write_bytes(graph.SerializeToString())
     assert run("fixed.pb", "x.npy") == 0
-    assert_matches(np.concatenate(parts_in("out")), expected(DATA, graph))
+    batches = np.split(DATA, range(5, len(DATA), 5))
+    assert_matches(np.concatenate(parts_in("out")), np.concatenate([expected(each, graph) for each in batches]))
 
 
 def test_a_second_run_writes_only_what_is_missing(capsys):

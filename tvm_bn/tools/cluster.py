@@ -1,25 +1,32 @@
-"""Workers on Dask, which places tasks, and repeats those of a worker that dies."""
+"""Workers on Dask, which places tasks, and repeats those of a worker that dies.
+
+The scheduler imports this module to pass its tasks on, so the slow import of our runtime waits until it is needed.
+"""
+
+from __future__ import annotations
 
 import itertools
 import logging
 import os
 import pickle
+import threading
 import uuid
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distributed import Client, Future, KilledWorker, LocalCluster, get_worker
 from distributed.client import ClosedClientError
 from distributed.comm import get_address_host
 
 from ..base.errors import Error, cause, warn
-from ..runtime import host
-from .shards import Shard
-from .workers import Result
+
+if TYPE_CHECKING:
+    from .shards import Shard
+    from .workers import Result
 
 CONNECT_SECONDS = 5
 LOOPBACK = "127.0.0.1"
@@ -43,6 +50,8 @@ def connected(cluster: str) -> Iterator[Client]:
 
 
 def _local_cluster(count: int) -> LocalCluster:
+    from ..runtime import host
+
     return LocalCluster(
         n_workers=count,
         threads_per_worker=1,
@@ -71,9 +80,9 @@ class Cluster:
             if not slots:
                 warn("the cluster has no workers yet, so the work waits for one", stacklevel=2)
             # As the result of a task, unlike scattered data, it outlives every worker that holds it.
-            held = self._submit("task", pickle.loads, pickle.dumps(task))
+            held = self._submit("task", _Parcel, pickle.dumps(task))
             # Dask prefers workers that already have a task's arguments.
-            self._on_each_worker(callable, held)
+            self._on_each_worker(bool, held)
             by_host = Counter(get_address_host(address) for address in Counter(slots).elements())
             futures = (self._submit(f"shard_{each.number}", _run, held, pickle.dumps(each), by_host) for each in shards)
             ahead = deque(itertools.islice(futures, TASKS_AHEAD * max(by_host.total(), 2)))
@@ -87,7 +96,7 @@ class Cluster:
 
     def lacking(self, cpu_features: Sequence[str]) -> list[str]:
         with _as_refusal():
-            return sorted(set().union(*self._on_each_worker(host.lacking, cpu_features)))
+            return sorted(set().union(*self._on_each_worker(_lacking, cpu_features)))
 
     def _on_each_worker(self, function: Callable[[Any], Result], argument: Any) -> list[Result]:
         """Unlike `Client.run`, this survives the death of a worker."""
@@ -103,13 +112,37 @@ class Cluster:
             return self._client.submit(function, *arguments, key=f"tvm_bn-{name}-{uuid.uuid4().hex}", **options)
 
 
-def _run(task: Callable[[Shard], Result], shard: bytes, slots_by_host: Mapping[str, int]) -> Result:
+class _Parcel:
+    """A task that workers pass on as bytes, and that each unpickles once."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self._lock = content, threading.Lock()
+        self._task: Callable[[Shard], Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parcel, (self._content,)
+
+    def run(self, shard: Shard) -> Any:
+        with self._lock:
+            self._task = self._task or pickle.loads(self._content)
+        return self._task(shard)
+
+
+def _run(parcel: _Parcel, shard: bytes, slots_by_host: Mapping[str, int]) -> Any:
+    from ..runtime import host
+
     worker = get_worker()
     # A worker inside the caller's process shares the caller's threads.
     if not worker.address.startswith("inproc:"):
         slots = max(slots_by_host.get(get_address_host(worker.address), 0), worker.state.nthreads)
         os.environ.setdefault("TVM_NUM_THREADS", str(max(1, host.usable_cores() // slots)))
-    return task(pickle.loads(shard))
+    return parcel.run(pickle.loads(shard))
+
+
+def _lacking(cpu_features: Sequence[str]) -> list[str]:
+    from ..runtime import host
+
+    return host.lacking(cpu_features)
 
 
 @contextmanager

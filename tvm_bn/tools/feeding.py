@@ -117,9 +117,8 @@ class AnyBatch:
 def common_target(target: Any, workers: Workers) -> Target:
     """Where the caller leaves the CPU to this machine: without the extensions that a worker lacks."""
     resolved = backends.resolve(target)
-    if not (isinstance(target, str) and target == "llvm") or not (
-        missing := workers.lacking(host.features_of(resolved))
-    ):
+    missing = workers.lacking(host.features_of(resolved)) if target == "llvm" else []
+    if not missing:
         return resolved
     config = backends.describe(resolved)
     return Target(config | {"mattr": [*config.get("mattr", ()), *(f"-{name}" for name in missing)]})

@@ -67,9 +67,8 @@ def split(dataset: Dataset, batch_size: int | None) -> list[Shard]:
             if not all(map(_is_empty, paths))
         ]
     elif arrays and not records and not any(isinstance(each, Zipped) for each in arrays.values()):
-        cuts = [
-            {spec: _section(each, rows) for spec, each in arrays.items()} for rows in _rows([*arrays.values()], size)
-        ]
+        ranges = _rows(list(arrays.values()), size)
+        cuts = [{spec: _section(each, rows) for spec, each in arrays.items()} for rows in ranges]
     return [Shard(number, Dataset(whole | cut), size) for number, cut in enumerate(cuts or [{}])]
 
 
