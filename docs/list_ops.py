@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from pathlib import Path
 
-from tvm_bn.frontend import ops
+from tvm_bn.frontend import ops, schema
 from tvm_bn.frontend.interpreter import HANDLERS
 from tvm_bn.frontend.registry import CONVERTERS
 
@@ -24,6 +24,8 @@ paddings, must be known at compile time. Function calls are inlined, and [parser
 def page() -> str:
     families = defaultdict(list)
     for op, function in sorted((HANDLERS | {op: each.function for op, each in CONVERTERS.items()}).items()):
+        if op in schema.OWN_OPS:
+            continue
         module = getattr(function, "func", function).__module__
         families[module.removeprefix(f"{ops.__name__}.").replace("_", " ").capitalize()].append(f"`{op}`")
     rows = (f"| {family} | {', '.join(names)} |\n" for family, names in sorted(families.items()))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-__all__ = ["op_def_registry", "saved_model_pb2", "tf"]
+__all__ = ["op_def_pb2", "op_def_registry", "saved_model_pb2", "tf"]
 
 
 @contextmanager
@@ -38,5 +38,6 @@ def _default_setting(variable: str, value: str) -> Iterator[None]:
 # TensorFlow reads the level once, while it loads.
 with _default_setting("TF_CPP_MIN_LOG_LEVEL", "3"), _silenced_stderr():
     import tensorflow as tf
+    from tensorflow.core.framework import op_def_pb2
     from tensorflow.core.protobuf import saved_model_pb2
     from tensorflow.python.framework import op_def_registry

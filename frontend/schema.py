@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base.errors import Error, cause, listing
-from .quiet import op_def_registry, tf
+from .quiet import op_def_pb2, op_def_registry, tf
 
 NodeDef = Any
 
@@ -18,10 +19,24 @@ DTYPES = (
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
+# The ops that only our importers write.
+OWN_OPS: dict[str, Any] = {}
+
+
+def define(op: str, inputs: Sequence[tuple[str, str]], result: str) -> None:
+    """Add an op of our own. Each input has a name and a dtype, for which "T" stands for the attribute of that name."""
+
+    def argument(name: str, dtype: str) -> dict[str, Any]:
+        return {"name": name} | ({"type_attr": "T"} if dtype == "T" else {"type": tf.as_dtype(dtype).as_datatype_enum})
+
+    arguments = {"input_arg": [argument(*each) for each in inputs], "output_arg": [argument("y", result)]}
+    OWN_OPS[op] = op_def_pb2.OpDef(name=op, attr=[{"name": "T", "type": "type"}], **arguments)
+
+
 @functools.cache
 def definition(op: str) -> Any:
     """The `OpDef`, or `None` for an op that this TensorFlow does not know."""
-    return op_def_registry.get(op)
+    return OWN_OPS.get(op) or op_def_registry.get(op)
 
 
 @functools.cache

@@ -32,6 +32,15 @@ class Live:
     model: Callable[..., Any] | None = None
 
 
+@dataclass(frozen=True)
+class Lite:
+    # The whole `.tflite` file.
+    content: bytes
+    subgraph: int
+    # The index in that subgraph of each tensor that the graph has.
+    tensors: dict[Ref, int]
+
+
 @dataclass
 class Source:
     # As it was read. Never changed, since it may be the caller's.
@@ -47,7 +56,7 @@ class Source:
     # A function runs as a whole: all that these need, whichever of its tensors are asked for.
     always_run: list[Ref] = field(default_factory=list)
     # What TensorFlow itself would run, where that is more than `graph_def`.
-    origin: Saved | Live | None = None
+    origin: Saved | Live | Lite | None = None
 
     @classmethod
     def of(cls, graph_def: Any) -> Source:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ...base.errors import Error
 from ..source import Source
-from . import checkpoints, foreign, graphs, keras_files, keras_models, live, saved_model, tfjs
+from . import checkpoints, foreign, graphs, keras_files, keras_models, lite, live, saved_model, tfjs
 
 
 class Importer(Protocol):
@@ -23,7 +23,8 @@ class Importer(Protocol):
 
 
 # The first that accepts a source reads it. `saved_model` takes any folder, and `graphs` any file.
-IMPORTERS: tuple[Importer, ...] = (tfjs, checkpoints, saved_model, keras_files, keras_models, live, graphs)
+IMPORTERS: tuple[Importer, ...] = (lite, tfjs, checkpoints, saved_model, keras_files, keras_models, live, graphs)
+_HAVE = {"signature": "a SavedModel or a .tflite file", "tags": "a SavedModel"}
 
 
 def load(source: Any, signature: str | None = None, tags: Collection[str] | None = None) -> Source:
@@ -37,7 +38,7 @@ def load(source: Any, signature: str | None = None, tags: Collection[str] | None
             raise Error("expected a path, a GraphDef, a Graph, a concrete function or a Keras model")
         for name, value in choices.items():
             if name not in inspect.signature(importer.read).parameters:
-                raise Error(f"only a SavedModel has {name.removesuffix('s')}s, but {value!r} was asked for")
+                raise Error(f"only {_HAVE[name]} has {name.removesuffix('s')}s, but {value!r} was asked for")
         return importer.read(given, **choices)
     except (Error, OSError) as error:
         label = os.fspath(source) if is_path else f"the {type(source).__name__}"

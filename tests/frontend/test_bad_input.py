@@ -56,7 +56,7 @@ def test_text_graphs_as_editors_save_them(tmp_path):
         ({"shape": {"x0": (2.5, 3)}}, "sequence of integers"),
         ({"shape": [2, 3]}, "shape must be a dict"),
         ({"constants": {"x0": "one"}}, "must have dtype float32"),
-        ({"signature": "serve"}, "only a SavedModel has signatures"),
+        ({"signature": "serve"}, "only a SavedModel or a .tflite file has signatures"),
         ({"target": "tpu"}, "target must be one of"),
         ({"target": {"kind": "llvm", "mcpu": "abacus"}}, "abacus"),
     ],

@@ -13,6 +13,7 @@ from tvm_bn.frontend import ops  # noqa: F401 - fills the registries
 from tvm_bn.frontend.effects import ASSIGNMENTS
 from tvm_bn.frontend.interpreter import HANDLERS
 from tvm_bn.frontend.registry import CONVERTERS
+from tvm_bn.frontend.schema import OWN_OPS
 
 # Freezing a graph of TF1 can leave these behind, on values that are no longer references.
 ALIASES = {
@@ -31,9 +32,9 @@ def ops_of(graph):
 
 
 def test_every_op_has_a_case():
-    # Updates need several calls, which `test_state` makes.
+    # Updates need several calls, which `test_state` makes. Our own ops are compared with LiteRT, in `lite`.
     tested = {*ALIASES.values(), *ASSIGNMENTS}.union(*VARIABLES.values(), *(ops_of(case.graph()[0]) for case in CASES))
-    assert {*CONVERTERS, *HANDLERS} - tested == set()
+    assert {*CONVERTERS, *HANDLERS} - tested == set(OWN_OPS)
 
 
 def test_aliases_act_like_their_ops():

@@ -13,7 +13,7 @@ from tvm.ir import Call, Expr, GenericConst, Var
 
 from ..schedules.scalars import accumulator, is_float
 from ..sizes.symbolic import Extent, index, is_natural, is_static, is_zero, product, quotient, simplify
-from .operators import dtype_of, has_shape, op_name, shape_of
+from .operators import DEQUANTIZE, dtype_of, has_shape, op_name, shape_of
 
 # A result above this many elements is left to run time, if it is larger than its operands together.
 MAX_GROWTH = 1 << 16
@@ -125,6 +125,7 @@ _FOR_ANY_VALUE: dict[str, Callable[..., Any]] = {
 _FOR_NUMBERS: dict[str, Callable[..., Any]] = {
     "divide": _plain(_divided),
     "nn.pad": _padded,
+    DEQUANTIZE: lambda call, codes, scale, zero: (codes - zero).astype("float32") * scale,
     "rsqrt": lambda call, x: 1 / np.sqrt(x.astype(accumulator(x.dtype.name))),
     "sign": lambda call, x: np.where(x == 0, np.zeros_like(x), np.sign(x)),
     "max": _reduced(np.max),

@@ -24,9 +24,11 @@ class BenchReport(Report):
     layers: Sequence[Layer] = ()
     peak_flops: float | None = None
     declined: Sequence[Decline] = ()
+    # What `tensorflow_seconds` timed: LiteRT for a `.tflite` file.
+    rival: str = "TensorFlow"
 
     def _parts(self) -> list[Table | str]:
-        times = {"tvm_bn": self.seconds, "TensorFlow": self.tensorflow_seconds}
+        times = {"tvm_bn": self.seconds, self.rival: self.tensorflow_seconds}
         rows = [(name, f"{1e3 * each:.4g}", f"{self.tensorflow_seconds / each:.2f}x") for name, each in times.items()]
         return [*self._profile(), Table("One call (median)", ("runtime", "ms", "speed"), rows), *self.notes]
 
@@ -74,4 +76,6 @@ def bench(
         # The first call finds a form that TensorFlow accepts.
         oracle(*subject.feeds)
         tensorflow_seconds = median_seconds(lambda: oracle(*subject.feeds))
-    return BenchReport(seconds, tensorflow_seconds, [*subject.notes, *oracle.notes], layers, peak, declined)
+    return BenchReport(
+        seconds, tensorflow_seconds, [*subject.notes, *oracle.notes], layers, peak, declined, oracle.name
+    )

@@ -18,7 +18,7 @@ Run = Callable[..., Sequence[Any]]
 
 
 class Form(NamedTuple):
-    """One way to have TensorFlow run a model."""
+    """One way to have the oracle run a model."""
 
     start: Callable[[], AbstractContextManager[Run]]
     # How it departs from the model as it is.
@@ -26,23 +26,23 @@ class Form(NamedTuple):
 
 
 class Oracle(ExitStack):
-    """Runs the first form that TensorFlow accepts. State lasts from call to call, until the oracle is closed."""
+    """Runs the first form that is accepted. State lasts from call to call, until the oracle is closed."""
 
-    def __init__(self, forms: Iterable[Form], pinned: Iterable[np.ndarray] = ()) -> None:
+    def __init__(self, forms: Iterable[Form], pinned: Iterable[np.ndarray] = (), name: str = "TensorFlow") -> None:
         super().__init__()
-        self._forms, self._pinned = forms, list(pinned)
+        self._forms, self._pinned, self.name = forms, list(pinned), name
         self._run: Run | None = None
         # How the model was adapted, and why. Known after the first call.
         self.notes: list[str] = []
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         if self._run is not None:
-            with _as_refusal():
+            with _as_refusal(self.name):
                 return list(map(np.asarray, self._run(*inputs, *self._pinned)))
         refusals = []
         for form in self._forms:
             try:
-                with _as_refusal():
+                with _as_refusal(self.name):
                     self._run = self.enter_context(form.start())
                 results = self(*inputs)
             except Error as error:
@@ -58,11 +58,11 @@ class Oracle(ExitStack):
 
 
 @contextmanager
-def _as_refusal() -> Iterator[None]:
+def _as_refusal(name: str) -> Iterator[None]:
     try:
         yield
     except (tf.errors.OpError, ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise Error(f"TensorFlow cannot run the graph: {cause(error)}") from error
+        raise Error(f"{name} cannot run the graph: {cause(error)}") from error
 
 
 @dataclass(frozen=True)

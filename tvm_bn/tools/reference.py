@@ -10,7 +10,8 @@ import numpy as np
 from ..frontend.graph import CONTROL, Ref
 from ..frontend.interface import Interface
 from ..frontend.quiet import tf
-from ..frontend.source import Live, Saved, Source
+from ..frontend.source import Lite, Live, Saved, Source
+from . import litert
 from .oracle import Form, Oracle, Request, Run
 
 
@@ -22,10 +23,14 @@ def oracle_for(
     updates: Sequence[Ref] = (),
     *,
     optimized: bool,
+    alternative: bool = False,
 ) -> Oracle:
-    """It takes arrays like `feeds`, one for each of the interface's inputs."""
+    """It takes arrays like `feeds`, one for each of the interface's inputs. LiteRT has `alternative` kernels."""
     fed = {each.ref: x for each, x in zip(interface.inputs, feeds, strict=True)} | interface.constants
     request = Request(fed, [ref for _, ref in interface.outputs], in_training, optimized)
+    if isinstance(source.origin, Lite):
+        forms = litert.forms(source.origin, request, alternative=alternative)
+        return Oracle(forms, interface.constants.values(), litert.NAME)
     return Oracle(_forms(source, request, updates), interface.constants.values())
 
 

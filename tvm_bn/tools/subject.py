@@ -14,10 +14,12 @@ from ..base.errors import format_shape
 from ..codegen import backends
 from ..frontend import importers, schema
 from ..frontend.convert import Conversion, convert, updates_of_every_call
-from ..frontend.interface import Interface
-from ..frontend.source import Source
+from ..frontend.graph import Ref
+from ..frontend.interface import Input, Interface
+from ..frontend.source import Lite, Source
 from ..rewrites.batch_norms import batch_norms
 from ..runtime.model import Model
+from . import litert
 from .data import Inputs
 from .feeding import fit, resized
 from .oracle import Oracle
@@ -33,6 +35,8 @@ class Subject:
     # In call order.
     feeds: list[np.ndarray]
     notes: list[str]
+    # The tensors that hold quantised values, or `None` for a model that has no quantisation.
+    codes: set[Ref] | None = None
 
     @classmethod
     def of(
@@ -72,13 +76,14 @@ class Subject:
         conversion = convert(graph, interface)
         conversion.module()
         generator = np.random.default_rng(0)
+        codes = litert.quantized_tensors(graph.origin) if isinstance(graph.origin, Lite) else None
         feeds = [
             conform(given[each.name], np.dtype(each.dtype), f"input {each.name!r}")
             if each.name in given
-            else random_input(generator, each.shape or (), np.dtype(each.dtype))
+            else _random(generator, each, is_codes=each.ref in (codes or ()))
             for each in conversion.inputs
         ]
-        return cls(graph, replace(interface, inputs=conversion.inputs), conversion, feeds, notes)
+        return cls(graph, replace(interface, inputs=conversion.inputs), conversion, feeds, notes, codes)
 
     def compile(self, target: Any) -> Model:
         return Model(compiler.build(self.conversion.module(), backends.resolve(target)))
@@ -91,8 +96,16 @@ class Subject:
         fused = [name for name in training if "FusedBatchNorm" in nodes[name].op]
         return [name for name in fused if not schema.attribute(nodes[name], "is_training")]
 
-    def oracle(self, *, optimized: bool = False) -> Oracle:
+    def oracle(self, *, optimized: bool = False, alternative: bool = False) -> Oracle:
         source, context = self.source, self.conversion.scope.context
         # Where TensorFlow runs a function's graph in a session, it must be asked for these.
         updates = [*updates_of_every_call(context), *source.always_run] if self.conversion.state else []
-        return oracle_for(source, self.interface, self.feeds, self.without_statistics, updates, optimized=optimized)
+        kind = {"optimized": optimized, "alternative": alternative}
+        return oracle_for(source, self.interface, self.feeds, self.without_statistics, updates, **kind)
+
+
+def _random(generator: np.random.Generator, port: Input, *, is_codes: bool) -> np.ndarray:
+    if not is_codes:
+        return random_input(generator, port.shape or (), np.dtype(port.dtype))
+    limits = np.iinfo(port.dtype)
+    return np.asarray(generator.integers(limits.min, limits.max + 1, trial_shape(port.shape or ())), port.dtype)

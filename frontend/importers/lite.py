@@ -1,0 +1,58 @@
+"""Read a `.tflite` file."""
+
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import Error, listing
+from ..graph import CONTROL, Ref
+from ..lite import flatbuffer
+from ..lite.flatbuffer import text
+from ..lite.subgraphs import Subgraph, Translator
+from ..source import Lite, Source
+from . import protos
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+def accepts(given: Any) -> bool:
+    if not isinstance(given, Path) or not given.is_file():
+        return False
+    with given.open("rb") as file:
+        return given.suffix.lower() == ".tflite" or file.read(8)[4:] == flatbuffer.IDENTIFIER
+
+
+def read(path: Path, signature: str | None = None) -> Source:
+    protos.check_file(path)
+    content = path.read_bytes()
+    with flatbuffer.as_damage():
+        model = flatbuffer.unpacked(content)
+        chosen = _signature(model, signature)
+        translator, index = Translator(model), chosen.subgraphIndex if chosen else 0
+        main = translator.translate(index)
+        source = Source.of(translator.graph_def)
+        source.inputs = _ports(main, main.inputs, chosen and chosen.inputs)
+        source.outputs = _ports(main, main.outputs, chosen and chosen.outputs)
+    if not source.outputs:
+        raise Error("the model has no outputs")
+    source.variables, source.always_run = translator.variables, [Ref(name, CONTROL) for name in main.last_effect]
+    source.origin = Lite(content, index, {Ref(main.names[n]): n for n in main.values})
+    return source
+
+
+def _signature(model: Any, wanted: str | None) -> Any:
+    signatures = {text(each.signatureKey): each for each in model.signatureDefs or ()}
+    if wanted is None and len(signatures) <= 1:
+        return next(iter(signatures.values()), None)
+    if (key := DEFAULT_SIGNATURE if wanted is None else wanted) not in signatures:
+        raise Error(f"it has no signature {key!r}; it has {listing(signatures)}")
+    return signatures[key]
+
+
+def _ports(main: Subgraph, tensors: list[int], signature: Any) -> dict[str, Ref]:
+    """By the signature's names, or else by the tensors' own where those tell them apart."""
+    if signature:
+        named = {text(each.name): each.tensorIndex for each in signature}
+    else:
+        named = {main.tensors[n].name: n for n in tensors}
+        named = named if len(named) == len(tensors) and all(named) else {main.names[n]: n for n in tensors}
+    return {name: Ref.parse(main.values[n].ref) for name, n in named.items()}

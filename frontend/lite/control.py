@@ -1,0 +1,68 @@
+"""Operators that run other subgraphs, and variables."""
+
+from collections.abc import Sequence
+
+from .flatbuffer import Tensor, Unsupported
+from .nodes import Value, op
+from .operators import operator
+from .subgraphs import Subgraph
+
+
+@operator("IF", on_codes=True)
+def choose(
+    predicate: Value,
+    *arguments: Value,
+    then_subgraph_index: int,
+    else_subgraph_index: int,
+    results: Sequence[Tensor],
+    subgraph: Subgraph,
+) -> list[Value]:
+    then, otherwise = map(subgraph.translator.function, (then_subgraph_index, else_subgraph_index))
+    operands = op("Reshape", predicate, []), [*arguments, *subgraph.handles.values()]
+    return subgraph.in_turn(
+        "If", *operands, then_branch=then, else_branch=otherwise, Tout=[each.dtype for each in results]
+    )
+
+
+@operator("WHILE", on_codes=True)
+def repeat(*initial: Value, cond_subgraph_index: int, body_subgraph_index: int, subgraph: Subgraph) -> list[Value]:
+    condition = subgraph.translator.function(cond_subgraph_index)
+    body = subgraph.translator.function(body_subgraph_index, is_loop_body=True)
+    return subgraph.in_turn("While", [*initial, *subgraph.handles.values()], cond=condition, body=body)
+
+
+@operator(
+    "STABLEHLO_COMPOSITE",
+    ignoring=["name", "version", "composite_attributes", "composite_attributes_format"],
+    on_codes=True,
+)
+def composite(
+    *arguments: Value, decomposition_subgraph_index: int, results: Sequence[Tensor], subgraph: Subgraph
+) -> list[Value]:
+    """Its subgraph defines it. The other options help a delegate to recognise it."""
+    function = subgraph.translator.function(decomposition_subgraph_index)
+    operands = [*arguments, *subgraph.handles.values()]
+    return subgraph.in_turn("StatefulPartitionedCall", operands, f=function, Tout=[each.dtype for each in results])
+
+
+@operator("CALL_ONCE", ignoring=["init_subgraph_index"])
+def initialize() -> list[Value]:
+    """What it assigns is known as the variables' initial values."""
+    return []
+
+
+@operator("VAR_HANDLE")
+def handle(*, container: bytes | None, shared_name: bytes | None, subgraph: Subgraph) -> Value:
+    if (container, shared_name) not in subgraph.handles:
+        raise Unsupported("of a variable without a constant initial value")
+    return subgraph.handles[container, shared_name]
+
+
+@operator("READ_VARIABLE", on_codes=True)
+def read(variable: Value, *, results: Sequence[Tensor], subgraph: Subgraph) -> list[Value]:
+    return subgraph.in_turn("ReadVariableOp", variable, dtype=results[0].dtype)
+
+
+@operator("ASSIGN_VARIABLE", on_codes=True)
+def assign(variable: Value, value: Value, *, subgraph: Subgraph) -> list[Value]:
+    return subgraph.in_turn("AssignVariableOp", variable, value)

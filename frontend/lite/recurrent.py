@@ -1,0 +1,168 @@
+"""Recurrent layers. As in LiteRT, their state lasts from call to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .flatbuffer import Unsupported
+from .nodes import Value, clipped, dequantized, op, ops, quantized, scan
+from .operators import activation, operator
+from .subgraphs import Subgraph
+
+# What layer normalisation adds to the variance.
+_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class Lstm:
+    # The operands from the input's weights to the projection's bias, then the gains of layer normalisation.
+    parameters: Sequence[Value | None]
+    # The output, and the cell.
+    state: Sequence[Value]
+    activate: Callable[[Value], Value]
+    cell_clip: float
+    projection_clip: float
+
+    def run(self, xs: Value, subgraph: Subgraph) -> Value:
+        """`xs` is `(time, batch, features)`. Without weights for the input gate, it is 1 less the forget gate."""
+        given = dict(zip(_PARAMETERS, self.parameters, strict=False))
+        named = {name: _real(each) for name, each in given.items() if each is not None}
+        gates = [gate for gate in _GATES if f"{gate} weights" in named]
+        weights, named["recurrent"] = (
+            op("ConcatV2", [named.pop(f"{gate} {kind}") for gate in gates], 0) for kind in ("weights", "recurrent")
+        )
+
+        def step(x: Value, state: list[Value], fixed: list[Value]) -> list[Value]:
+            return self._step(x, state[0], state[1], gates, dict(zip(named, fixed, strict=True)))
+
+        return _recur(step, _times(xs, weights), self.state, list(named.values()), subgraph)
+
+    def _step(self, x: Value, output: Value, cell: Value, gates: list[str], named: dict[str, Value]) -> list[Value]:
+        parts = ops("Split", 1, x + _times(output, named["recurrent"]), num_split=len(gates))
+
+        def total(gate: str, seen: Value) -> Value:
+            y = parts[gates.index(gate)]
+            if peephole := named.get(f"{gate} peephole"):
+                y += seen * peephole
+            if gain := named.get(f"{gate} gain"):
+                y -= op("Mean", y, 1, keep_dims=True)
+                y *= op("Rsqrt", op("Mean", y * y, 1, keep_dims=True) + _EPSILON) * gain
+            return y + named[f"{gate} bias"]
+
+        kept = op("Sigmoid", total("forget", cell))
+        taken = op("Sigmoid", total("input", cell)) if "input" in gates else op("Sub", 1, kept)
+        cell = _limited(kept * cell + taken * self.activate(total("cell", cell)), self.cell_clip)
+        output = op("Sigmoid", total("output", cell)) * self.activate(cell)
+        if projection := named.get("projection"):
+            output, bias = _times(output, projection), named.get("projection bias")
+            output = _limited(output + bias if bias else output, self.projection_clip)
+        return [output, cell]
+
+
+_GATES = ("input", "forget", "cell", "output")
+_PARAMETERS = (
+    *(f"{gate} {kind}" for kind in ("weights", "recurrent") for gate in _GATES),
+    *(f"{gate} peephole" for gate in _GATES if gate != "cell"),
+    *(f"{gate} bias" for gate in _GATES),
+    *("projection", "projection bias"),
+    *(f"{gate} gain" for gate in _GATES),
+)
+
+
+def _real(x: Value) -> Value:
+    """Here a bias has a scale of its own."""
+    return dequantized(x, grid) if "int" in x.dtype and (grid := x.tensor.grid) else x
+
+
+def _times(x: Value, weights: Value) -> Value:
+    return op("BatchMatMulV2", x, weights, adj_y=True)
+
+
+def _limited(x: Value, limit: float) -> Value:
+    return clipped(x, -limit, limit) if limit > 0 else x
+
+
+def _recur(
+    step: Callable[..., list[Value]], xs: Value, state: Sequence[Value], fixed: Sequence[Value], subgraph: Subgraph
+) -> Value:
+    """As `scan`, with the state rounded as its tensors hold it, and left in them."""
+
+    def rounded(x: Value, like: Value) -> Value:
+        grid = like.tensor.grid
+        return dequantized(quantized(x, grid, like.tensor.dtype), grid) if grid else x
+
+    xs = op("EnsureShape", xs, shape=[None, state[0].tensor.shape[0], None])
+    ys, last = scan(lambda *arguments: list(map(rounded, step(*arguments), state)), xs, state, fixed)
+    for variable, value in zip(state, last, strict=True):
+        subgraph.update(variable, value)
+    return ys
+
+
+def _over_time(run: Callable[[Value], Value], x: Value, time_major: bool | None) -> Value:
+    """With `None`, `x` is a single step."""
+    if time_major is None:
+        return op("Squeeze", run(op("ExpandDims", x, 0)), squeeze_dims=[0])
+    return run(x) if time_major else op("Transpose", run(op("Transpose", x, [1, 0, 2])), [1, 0, 2])
+
+
+@operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+def lstm(
+    x: Value,
+    *operands: Any,
+    fused_activation_function: int,
+    cell_clip: float,
+    proj_clip: float,
+    time_major: bool | None = None,
+    subgraph: Subgraph,
+) -> Value:
+    if len(operands) < 19:
+        raise Unsupported("without operands for its state")
+    parameters, state = [*operands[:17], *operands[19:]], operands[17:19]
+    layer = Lstm(parameters, state, activation(fused_activation_function), cell_clip, proj_clip)
+    return _over_time(lambda xs: layer.run(xs, subgraph), x, time_major)
+
+
+@operator("BIDIRECTIONAL_SEQUENCE_LSTM")
+def bidirectional_lstm(
+    x: Value,
+    *operands: Any,
+    fused_activation_function: int,
+    cell_clip: float,
+    proj_clip: float,
+    merge_outputs: bool,
+    time_major: bool,
+    subgraph: Subgraph,
+) -> list[Value]:
+    if any(operands[38:]):
+        raise Unsupported("with an auxiliary input")
+    forward, backward = (
+        Lstm(parameters, state, activation(fused_activation_function), cell_clip, proj_clip)
+        for parameters, state in ((operands[:17], operands[34:36]), (operands[17:34], operands[36:38]))
+    )
+    ys = [
+        _over_time(lambda xs: forward.run(xs, subgraph), x, time_major),
+        _over_time(lambda xs: op("ReverseV2", backward.run(op("ReverseV2", xs, [0]), subgraph), [0]), x, time_major),
+    ]
+    return [op("ConcatV2", ys, 2)] if merge_outputs else ys
+
+
+@operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
+def simple_recurrence(
+    x: Value,
+    weights: Value,
+    recurrent: Value,
+    bias: Value,
+    hidden: Value,
+    *,
+    fused_activation_function: int,
+    time_major: bool | None = None,
+    subgraph: Subgraph,
+) -> Value:
+    def step(x: Value, state: list[Value], fixed: list[Value]) -> list[Value]:
+        return [activation(fused_activation_function)(x + _times(state[0], fixed[0]))]
+
+    return _over_time(
+        lambda xs: _recur(step, _times(xs, weights) + bias, [hidden], [recurrent], subgraph), x, time_major
+    )

@@ -1,0 +1,189 @@
+"""Translate subgraphs: the chosen one becomes the graph, and those that it runs become functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...base.errors import Error
+from .. import schema
+from ..quiet import tf
+from . import flatbuffer
+from .flatbuffer import OMITTED, Tensor, Unsupported, integers, operator_name, text
+from .nodes import Body, Names, Value, dequantized, op, quantized
+from .operators import APPROXIMATIONS, FUSED_ACTIVATION, TRANSLATIONS, activation
+
+# Wider integers are counts, or else biases, which the layers scale themselves.
+CODES = ("int8", "uint8", "int16")
+
+
+class Translator:
+    """What the subgraphs of a model share."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.graph_def = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+        self.body = Body(self.graph_def, Names())
+        # By the name of the node that stands for each.
+        self.variables: dict[str, np.ndarray] = {}
+        self._functions: dict[tuple[int, bool], str] = {}
+        self._pending: list[tuple[int, bool]] = []
+
+    def translate(self, index: int) -> Subgraph:
+        main = Subgraph(self, index, self.body)
+        for tensor in main.inputs:
+            declared, name = main.tensors[tensor], main.names[tensor]
+            (main.values[tensor],) = self.body.add(
+                "Placeholder", name=name, dtype=declared.dtype, shape=declared.free_shape
+            )[1]
+        for key, (name, value) in dict(self._initial_values()).items():
+            name = self.body.names.fresh(name)
+            self.variables[name] = value
+            given = {"dtype": value.dtype.name, "shape": value.shape, "shared_name": name}
+            (main.handles[key],) = self.body.add("VarHandleOp", name=name, **given)[1]
+        main.run()
+        while self._pending:
+            self._define(*self._pending.pop(), list(main.handles))
+        return main
+
+    def function(self, index: int, *, is_loop_body: bool = False) -> str:
+        """It takes the handles of all variables after its own arguments. A loop's body also gives them back."""
+        if (key := (index, is_loop_body)) not in self._functions:
+            self._functions[key] = self.body.names.fresh(f"subgraph_{index}")
+            self._pending.append(key)
+        return self._functions[key]
+
+    def tensors(self, index: int) -> list[Tensor]:
+        return [Tensor(entry, self.model.buffers) for entry in self.model.subgraphs[index].tensors or ()]
+
+    def _define(self, index: int, is_loop_body: bool, variables: Sequence[Any]) -> None:
+        body = self.body.function(self._functions[index, is_loop_body])
+        inner = Subgraph(self, index, body)
+        inner.values = {n: body.argument(inner.tensors[n].dtype, inner.names[n]) for n in inner.inputs}
+        inner.handles = {key: body.argument("resource") for key in variables}
+        results = inner.run()
+        body.give([*results, *list(inner.handles.values()) * is_loop_body], inner.last_effect)
+
+    def _initial_values(self) -> Iterator[tuple[Any, tuple[str, np.ndarray]]]:
+        """By its key, each variable's name and value: the tensors that layers update, and the resources."""
+        for index, subgraph in enumerate(self.model.subgraphs):
+            for n, tensor in enumerate(self.tensors(index)):
+                if tensor.entry.isVariable and tensor.dtype in schema.DTYPES:
+                    yield (index, n), (f"{tensor.name}/state", tensor.data)
+            for operator in subgraph.operators or ():
+                if operator_name(self.model, operator) == "CALL_ONCE":
+                    yield from self._assigned(operator.builtinOptions.initSubgraphIndex)
+
+    def _assigned(self, index: int) -> Iterator[tuple[Any, tuple[str, np.ndarray]]]:
+        tensors, keys = self.tensors(index), {}
+        constants = {n: each.data for n, each in enumerate(tensors) if each.is_constant and each.dtype in schema.DTYPES}
+        for operator in self.model.subgraphs[index].operators or ():
+            name, inputs = operator_name(self.model, operator), integers(operator.inputs)
+            if name == "VAR_HANDLE":
+                keys[operator.outputs[0]] = operator.builtinOptions.container, operator.builtinOptions.sharedName
+            elif name == "DEQUANTIZE" and inputs[0] in constants:
+                codes, grid = constants[inputs[0]].astype("float32"), tensors[inputs[0]].grid
+                constants[operator.outputs[0]] = ((codes - grid.zero) * grid.scale if grid else codes).astype("float32")
+            elif name == "ASSIGN_VARIABLE" and inputs[1] in constants:
+                yield keys[inputs[0]], (text(keys[inputs[0]][1]), constants[inputs[1]])
+
+
+class Subgraph:
+    """Each tensor becomes a node of its name, so that a user can cut the graph there."""
+
+    def __init__(self, translator: Translator, index: int, body: Body) -> None:
+        self.translator, self.body, self._index = translator, body, index
+        self._entry = translator.model.subgraphs[index]
+        self.inputs, self.outputs = integers(self._entry.inputs), integers(self._entry.outputs)
+        self.tensors = translator.tensors(index)
+        self.names = [body.names.fresh(tensor.name) for tensor in self.tensors]
+        self.values: dict[int, Value] = {}
+        self.handles: dict[Any, Value] = {}
+        # Nodes that touch variables run in the file's order, so each waits for the one before.
+        self.last_effect: list[str] = []
+
+    def run(self) -> list[Value]:
+        for operator in self._entry.operators or ():
+            self._translate(operator)
+        try:
+            return list(map(self._read, self.outputs))
+        except Unsupported as error:
+            raise Error(f"an output {error} is not supported") from error
+
+    def in_turn(self, kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
+        """The outputs of a node that may touch variables."""
+        name, outputs = self.body.add(kind, *inputs, after=self.last_effect, **attributes)
+        self.last_effect = [name] if self.handles else []
+        return outputs
+
+    def update(self, state: Value, value: Value) -> None:
+        """Give a variable tensor its real value for the next call."""
+        if not state.tensor.entry.isVariable:
+            raise Unsupported("with a state that is no variable")
+        index = next(n for n, each in enumerate(self.tensors) if each is state.tensor)
+        self.in_turn("AssignVariableOp", self.handles[self._index, index], _stored(value, state.tensor))
+
+    def _read(self, index: int) -> Value:
+        tensor = self.tensors[index]
+        if (handle := self.handles.get((self._index, index))) is not None:
+            return replace(self.in_turn("ReadVariableOp", handle, dtype=tensor.dtype)[0], declared=tensor)
+        if index not in self.values:
+            self.values[index] = self.body.constant(tensor.data, name=self.names[index])
+        return replace(self.values[index], declared=tensor)
+
+    def _translate(self, operator: Any) -> None:
+        name, outputs = operator_name(self.translator.model, operator), integers(operator.outputs)
+        declared = [self.tensors[n] for n in outputs]
+        self.body.prefix = self.names[outputs[0]] if outputs else name
+        try:
+            results = self._results(name, operator, declared)
+        except Unsupported as error:
+            if not outputs:
+                raise Error(f"its op {_label(name, str(error))} is not supported") from error
+            operands = [self.values[n] for n in integers(operator.inputs) if n in self.values]
+            results = self.body.add_unknown(_label(name, str(error)), operands, [each.dtype for each in declared])
+        for index, result in zip(outputs, results, strict=True):
+            self.values[index] = op("Identity", result, name=self.names[index])
+
+    def _results(self, name: str, operator: Any, declared: Sequence[Tensor]) -> list[Value]:
+        if (translation := TRANSLATIONS.get(name)) is None:
+            raise Unsupported
+        options, defaults = flatbuffer.options(operator), flatbuffer.default_options(operator)
+        for key, value in options.items():
+            is_read = key in (*translation.keywords, *translation.ignored, *APPROXIMATIONS, FUSED_ACTIVATION)
+            if not is_read and value != defaults[key]:
+                raise Unsupported(f"with {key}={value!r}")
+        operands = [None if n == OMITTED else self._read(n) for n in integers(operator.inputs)]
+        if not translation.on_codes:
+            operands = [each and _real(each) for each in operands]
+        custom = bytes(integers(operator.customOptions))
+        given = {"name": name, "results": declared, "custom_options": custom, "subgraph": self} | options
+        results = translation.function(*operands, **{key: given[key] for key in translation.keywords if key in given})
+        results = results if isinstance(results, list) else [results]
+        if len(results) < len(declared):
+            raise Unsupported(f"with {len(declared)} results")
+        if FUSED_ACTIVATION in options and FUSED_ACTIVATION not in translation.keywords:
+            results = list(map(activation(options[FUSED_ACTIVATION]), results))
+        return list(map(_stored, results, declared))
+
+
+def _real(x: Value) -> Value:
+    grid = x.tensor.grid
+    return dequantized(x, grid) if grid and x.dtype in CODES else x
+
+
+def _stored(x: Value, tensor: Tensor) -> Value:
+    if x.dtype == tensor.dtype:
+        return x
+    if x.dtype != "float32" or tensor.dtype not in CODES or (grid := tensor.grid) is None or not grid.scale.all():
+        raise Unsupported(f"from {x.dtype} to {tensor.dtype}")
+    return quantized(x, grid, tensor.dtype)
+
+
+def _label(name: str, reason: str) -> str:
+    """What the op is called in a refusal. It must not pass for one of TensorFlow's."""
+    label = f"{name.removeprefix('CUSTOM ')} {reason}".strip()
+    return name if not label or schema.definition(label) or label.startswith("subgraph_") else label

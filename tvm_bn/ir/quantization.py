@@ -1,0 +1,119 @@
+"""Operators between real numbers and integer codes. Their scales and offsets are constants that broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.ir import Call, DictAttrs, Expr, Op
+
+from ..schedules import codes, elementwise
+from ..schedules.scalars import cast, is_float, like
+from .folding import constant
+from .operators import DEQUANTIZE, ELEMENTWISE, dtype_of, register, shape_of, tensor_type
+
+QUANTIZE = "tvm_bn.quantize"
+
+
+@dataclass(frozen=True)
+class DequantizeOp:
+    """`(codes - zero) * scale`, in float32."""
+
+    codes: Expr
+    scale: np.ndarray
+    zero: np.ndarray
+
+    @classmethod
+    def of(cls, call: Call) -> DequantizeOp:
+        return cls(call.args[0], *(each.value.numpy() for each in call.args[1:]))
+
+    def call(self) -> Call:
+        dtype = dtype_of(self.codes)
+        zero = constant(self.zero, dtype if np.dtype(dtype).itemsize >= 4 else "int32")
+        return Call(Op.get(DEQUANTIZE), [self.codes, constant(self.scale, "float32"), zero])
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.scale.ndim == self.zero.ndim == 0
+
+
+class Term(NamedTuple):
+    x: Expr
+    gain: np.ndarray
+
+
+@dataclass(frozen=True)
+class QuantizeOp:
+    """The integer from `low` to `high` that is nearest to `offset + sum(gain * x)`.
+
+    Terms may be integers themselves, so this also requantises sums and adds codes. The first has the result's shape.
+    """
+
+    terms: Sequence[Term]
+    offset: np.ndarray
+    dtype: str
+    low: int
+    high: int
+
+    @classmethod
+    def onto(cls, x: Expr, scale: np.ndarray, zero: np.ndarray, dtype: str) -> QuantizeOp:
+        limits = np.iinfo(dtype)
+        return cls([Term(x, 1 / scale.astype("float64"))], zero, dtype, limits.min, limits.max)
+
+    @classmethod
+    def of(cls, call: Call) -> QuantizeOp:
+        *pairs, offset = call.args
+        terms = [Term(x, gain.value.numpy()) for x, gain in zip(pairs[::2], pairs[1::2], strict=True)]
+        return cls(
+            terms, offset.value.numpy(), str(call.attrs["dtype"]), int(call.attrs["low"]), int(call.attrs["high"])
+        )
+
+    def call(self) -> Call:
+        attrs = DictAttrs({"dtype": self.dtype, "low": self.low, "high": self.high})
+        return Call(Op.get(QUANTIZE), self.operands("float64"), attrs)
+
+    def operands(self, dtype: str) -> list[Expr]:
+        return [*(each for x, gain in self.terms for each in (x, constant(gain, dtype))), constant(self.offset, dtype)]
+
+    @property
+    def magnitude(self) -> float:
+        """A bound on the sum."""
+        if any(is_float(dtype_of(x)) for x, _ in self.terms):
+            return np.inf
+        parts = (np.abs(gain).max() * (np.iinfo(dtype_of(x)).max + 1.0) for x, gain in self.terms)
+        return float(np.abs(self.offset).max() + sum(parts))
+
+
+def _legalize_quantize(builder: relax.BlockBuilder, call: Call) -> Expr:
+    op = QuantizeOp.of(call)
+    limits = np.iinfo(op.dtype)
+
+    def quantize(*values: Expr) -> Expr:
+        *pairs, total = values
+        for x, gain in zip(pairs[::2], pairs[1::2], strict=True):
+            total = codes.add_scaled(cast(x, "float32"), gain, total)
+        if op.low > limits.min:
+            total = codes.at_least(total, like(total, op.low))
+        if op.high < limits.max or op.magnitude > codes.MAX_MAGNITUDE:
+            total = codes.at_most(total, like(total, op.high))
+        return codes.saturate(total, tirx.const(0, op.dtype))
+
+    return _pointwise(builder, quantize, op.operands("float32"))
+
+
+def _pointwise(builder: relax.BlockBuilder, formula: Callable[..., Expr], operands: Sequence[Expr]) -> Expr:
+    def definition(*tensors: te.Tensor) -> te.Tensor:
+        return elementwise.broadcast(formula, tensors[0].shape, tensors, formula.__name__)
+
+    return builder.call_te(definition, *operands, primfunc_name_hint=formula.__name__, primfunc_attrs=ELEMENTWISE)
+
+
+register(QUANTIZE, lambda call, _: tensor_type(shape_of(call.args[0]), str(call.attrs["dtype"])), _legalize_quantize)
+register(
+    DEQUANTIZE,
+    lambda call, _: tensor_type(shape_of(call.args[0]), "float32"),
+    lambda builder, call: _pointwise(builder, codes.dequantize, call.args),
+)
