@@ -7,6 +7,7 @@ from tvm import tirx
 from ..base.declines import Declined
 from ..sizes.symbolic import Extent
 from .conv import Conv
+from .integer_conv import IntegerConv, Plan
 from .per_channel import PerChannelKernel
 from .register_tile import Tile
 from .winograd import Winograd
@@ -20,6 +21,8 @@ class Scheduler(Protocol):
         ...
 
     def conv_tile(self, conv: Conv) -> Tile: ...
+
+    def integer_plan(self, layer: IntegerConv) -> Plan: ...
 
     def winograd(self, conv: Conv) -> Winograd | Declined | None:
         """For a convolution to which it applies: the form that beats the direct one, if there is any."""

@@ -10,6 +10,7 @@ from ..base.declines import Declined
 from ..sizes.symbolic import Extent, ceil_div, typical
 from .conv import Conv
 from .cpu import CpuScheduler, Machine
+from .dots import available
 from .register_tile import Tile
 
 LANES = 4
@@ -20,7 +21,7 @@ STEP_OVERHEAD = 7
 # A taller depthwise tile spills at stride 2, where neighbouring rows share few inputs.
 MAX_VECTOR_ROWS = 4
 
-MACHINE = Machine(LANES, REGISTERS, is_x86=False, threaded=False)
+MACHINE = Machine(LANES, REGISTERS, is_x86=False, threaded=False, dots=available(["simd128"]))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Schedules for targets that LLVM compiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from ...base.declines import Declined
 from ...sizes.symbolic import Extent
 from ..conv import Conv
+from ..dots import accumulated
+from ..integer_conv import IntegerConv, Plan
 from ..passes.versions import split_versions
 from ..per_channel import PerChannelKernel
 from ..register_tile import Tile
@@ -14,6 +16,7 @@ from ..winograd import Winograd
 from . import batch_norm, general, tile_sizes
 from .lowering import remove_blocks
 from .machine import Machine
+from .packing import mark_packs
 from .prefetch import prefetch_weights
 
 
@@ -27,6 +30,11 @@ class CpuScheduler:
     def conv_tile(self, conv: Conv) -> Tile:
         return tile_sizes.conv_tile(conv, self.machine)
 
+    def integer_plan(self, layer: IntegerConv) -> Plan:
+        dot = next(filter(layer.fits, self.machine.dots), None)
+        machine = replace(self.machine, registers=self.machine.registers - (dot is not None and not dot.accumulates))
+        return Plan(layer, dot, replace(self, machine=machine).conv_tile(layer.like_float(dot)))
+
     def winograd(self, conv: Conv) -> Winograd | Declined | None:
         return tile_sizes.fastest_winograd(conv, self.machine)
 
@@ -35,4 +43,5 @@ class CpuScheduler:
 
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         sch, _ = general.schedule(func, self.machine)
-        return split_versions(remove_blocks(prefetch_weights(sch.mod["main"])))
+        func = remove_blocks(prefetch_weights(sch.mod["main"]))
+        return split_versions(mark_packs(accumulated(func), self.machine))

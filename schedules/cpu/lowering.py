@@ -13,6 +13,7 @@ from ..passes.flat_buffers import flatten_buffers
 from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.signature import with_element_alignment
 from ..passes.unsealing import unseal
+from .packing import pack_stores
 from .streaming import apply_hints
 
 PIPELINE = "tvm_bn.cpu"
@@ -88,6 +89,7 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
         tirx.transform.Apply(apply_hints),
+        tirx.transform.Apply(pack_stores),
         unseal("cpu"),
     ]
     return Sequential(passes), s_tir.pipeline.finalize_host_passes, s_tir.pipeline.finalize_device_passes

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from ...sizes.symbolic import Extent
 from ..conv import Conv
+from ..integer_conv import IntegerConv, Plan
 from ..per_channel import PerChannelKernel
 from ..register_tile import Tile
 from . import batch_norm, general
@@ -26,6 +27,9 @@ class GpuScheduler:
 
     def conv_tile(self, conv: Conv) -> Tile:
         return general.warp_tile(conv.rows, conv.features // conv.column_groups)
+
+    def integer_plan(self, layer: IntegerConv) -> Plan:
+        return Plan(layer, None, self.conv_tile(layer.like_float(None)))
 
     def winograd(self, conv: Conv) -> None:
         return None

@@ -74,6 +74,18 @@ class Dataflow:
         """As `call`, but only if nothing else reads the result, so that the call can be absorbed."""
         return self.call(expr, *names) if self.uses(expr) == 1 else None
 
+    def latest(self, expr: Expr) -> Expr | None:
+        """What `expr` is bound to now that the current rule has visited it."""
+        while isinstance(expr, Var):
+            expr = self.builder.lookup_binding(expr)
+        return expr
+
+    def sole_latest(self, expr: Expr) -> Expr | None:
+        """As `latest`, but only if nothing else reads it."""
+        while isinstance(expr, Var):
+            expr = self.builder.lookup_binding(expr) if self.uses(expr) <= 1 else None
+        return expr
+
     def uses(self, expr: Expr) -> int:
         return self._uses[expr] if isinstance(expr, Var) else 0
 

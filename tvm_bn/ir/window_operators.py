@@ -12,11 +12,14 @@ from tvm.ir import Call, DictAttrs, Expr, Op
 
 from ..base.declines import Declined
 from ..schedules import conv, pool, window_grad
+from ..schedules.integer_conv import IntegerConv, Plan, average_codes
 from ..schedules.register_tile import Tile
 from ..schedules.window import Axis, Window, extents, output_sizes, windowed, with_extents
+from .folding import constant
 from .operators import TAKES_EPILOGUE, dtype_of, register, reshape, shape_of, tensor_type
 
 CONV = "tvm_bn.conv"
+INTEGER_CONV = "tvm_bn.integer_conv"
 FILTER_GRAD = "tvm_bn.filter_grad"
 POOL = "tvm_bn.pool"
 
@@ -73,12 +76,46 @@ class FilterGradOp(ConvOp):
 
 
 @dataclass(frozen=True)
+class IntegerConvOp(ConvOp):
+    """Of 8-bit codes and constant int8 weights, with sums in int32. See `schedules.integer_conv.IntegerConv`."""
+
+    padding: int = 0
+    weights_zero: int = 0
+
+    @classmethod
+    def of(cls, call: Call) -> IntegerConvOp:
+        numbers = (int(call.attrs[name]) for name in ("groups", "padding", "weights_zero"))
+        return cls(call.args[0], call.args[1], _window_of(call), *numbers)
+
+    def call(self) -> Call:
+        attrs = {"groups": self.groups, "padding": self.padding, "weights_zero": self.weights_zero}
+        return _windowed_call(INTEGER_CONV, [self.x, self.weights], self.window, **attrs)
+
+    @property
+    def layer(self) -> IntegerConv:
+        return IntegerConv(self.kernel, self.padding, self.weights_zero)
+
+    def legalized(self, builder: relax.BlockBuilder, plan: Plan) -> Expr:
+        weights, name = (
+            self.weights.value.numpy(),
+            "depthwise" if self.layer.is_depthwise else "conv" if self.window else "dense",
+        )
+        sums = call_windowed(
+            builder, plan.convolve, self.window, [self.x, constant(plan.pack(weights))], f"integer_{name}"
+        )
+        if not plan.shift:
+            return sums
+        excess = plan.shift * weights.sum(tuple(range(weights.ndim - 1)), "int32")
+        return relax.op.subtract(sums, constant(excess, "int32"))
+
+
+@dataclass(frozen=True)
 class PoolOp:
     """Channels last."""
 
     x: Expr
     window: tuple[Axis, ...]
-    # "max" or "avg".
+    # "max", "avg", or for the float32 average of integers, "avg_codes".
     kind: str
     count_padding: bool = False
 
@@ -90,7 +127,8 @@ class PoolOp:
         return _windowed_call(POOL, [self.x], self.window, kind=self.kind, count_padding=self.count_padding)
 
     def legalized(self, builder: relax.BlockBuilder, tile: Tile) -> Expr:
-        define = pool.max_pool if self.kind == "max" else partial(pool.average_pool, count_padding=self.count_padding)
+        average = partial(pool.average_pool, count_padding=self.count_padding)
+        define: Any = {"max": pool.max_pool, "avg": average, "avg_codes": average_codes}[self.kind]
         return call_windowed(builder, partial(define, tile=tile), self.window, [self.x], f"{self.kind}_pool")
 
 
@@ -120,7 +158,8 @@ def call_windowed(
 
 def _infer_pool(call: Call, builder: relax.BlockBuilder) -> relax.Type:
     batch, *_, channels = shape_of(x := call.args[0])
-    return tensor_type((batch, *output_sizes(_window_of(call)), channels), dtype_of(x))
+    dtype = "float32" if call.attrs["kind"] == "avg_codes" else dtype_of(x)
+    return tensor_type((batch, *output_sizes(_window_of(call)), channels), dtype)
 
 
 def _infer_conv(call: Call, builder: relax.BlockBuilder) -> relax.Type:
@@ -137,6 +176,11 @@ def _legalize_conv(builder: relax.BlockBuilder, call: Call) -> Expr:
     return call_windowed(builder, convolution, kernel.window, call.args[:2], "convolution")
 
 
+def _legalize_integer_conv(builder: relax.BlockBuilder, call: Call) -> Expr:
+    op = IntegerConvOp.of(call)
+    return op.legalized(builder, Plan(op.layer, None, Tile()))
+
+
 def _infer_filter_grad(call: Call, builder: relax.BlockBuilder) -> relax.Type:
     kernel = FilterGradOp.of(call).kernel
     return tensor_type(kernel.weights_shape, kernel.dtype)
@@ -149,4 +193,7 @@ def _legalize_filter_grad(builder: relax.BlockBuilder, call: Call) -> Expr:
 
 register(POOL, _infer_pool, lambda builder, call: PoolOp.of(call).legalized(builder, Tile()))
 register(CONV, _infer_conv, _legalize_conv)
+register(
+    INTEGER_CONV, lambda call, _: tensor_type(ConvOp.of(call).kernel.result_shape, "int32"), _legalize_integer_conv
+)
 register(FILTER_GRAD, _infer_filter_grad, _legalize_filter_grad)

@@ -28,7 +28,18 @@ from ..ir.operators import (
     shape_of,
 )
 from ..ir.size_operators import COMPARE, SIZE_FROM, UNSHAPED
-from ..ir.window_operators import CONV, FILTER_GRAD, POOL, ConvOp, FilterGradOp, PoolOp, call_windowed, untiled
+from ..ir.window_operators import (
+    CONV,
+    FILTER_GRAD,
+    INTEGER_CONV,
+    POOL,
+    ConvOp,
+    FilterGradOp,
+    IntegerConvOp,
+    PoolOp,
+    call_windowed,
+    untiled,
+)
 from ..schedules import conv, elementwise, indexing, reduce, special, window_grad
 from ..schedules.scalars import accumulator
 from ..schedules.scheduler import Scheduler
@@ -47,6 +58,7 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     table: dict[str, Legalizer] = {
         **{kind.operator: partial(_batch_norm, kind, scheduler, finished) for kind in (BatchNormOp, BatchNormGradOp)},
         CONV: partial(_conv, scheduler),
+        INTEGER_CONV: partial(_integer_conv, scheduler),
         FILTER_GRAD: partial(_filter_grad, scheduler),
         "relax.matmul": partial(_matmul, scheduler),
         POOL: partial(_pool, scheduler),
@@ -97,9 +109,9 @@ def _conv(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr
     kernel, tile = op.kernel, scheduler.conv_tile(op.kernel)
     weights = op.weights.value.numpy() if isinstance(op.weights, GenericConst) else None
     if plan := accepted(scheduler.winograd(kernel) if applies(kernel) else None, _label(call), "winograd"):
-        if weights is not None and np.isfinite(weights).all():
+        if weights is not None and weights.dtype == kernel.dtype and np.isfinite(weights).all():
             return _winograd(scheduler, builder, plan, op.x, weights)
-        accepted(Declined("its weights are not finite constants"), _label(call), "winograd")
+        accepted(Declined("its weights are quantised, or not finite constants"), _label(call), "winograd")
     if weights is not None:
         packed = constant(conv.pack_constant(weights, kernel, tile))
     else:
@@ -108,6 +120,11 @@ def _conv(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr
     name = "depthwise" if kernel.is_depthwise else "conv" if kernel.window else "dense"
     convolve = partial(conv.convolve, conv=kernel, tile=tile)
     return call_windowed(builder, convolve, op.window, [op.x, packed], name)
+
+
+def _integer_conv(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
+    op = IntegerConvOp.of(call)
+    return op.legalized(builder, scheduler.integer_plan(op.layer))
 
 
 def _winograd(scheduler: Scheduler, builder: relax.BlockBuilder, plan: Winograd, x: Expr, weights: np.ndarray) -> Expr:

@@ -4,11 +4,11 @@ import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, Var
 
-from ..ir.dataflow import Dataflow, apply, tidy
+from ..ir.dataflow import Dataflow, apply, bindings, functions, tidy
 from ..ir.folding import constant
-from ..ir.operators import dtype_of, has_shape, op_name, shape_of
+from ..ir.operators import DEQUANTIZE, dtype_of, has_shape, op_name, shape_of
 from ..sizes.symbolic import is_zero
-from . import batch_norms, convolutions, layouts, recognition
+from . import batch_norms, codes, convolutions, integer_layers, layouts, recognition
 
 
 def rewrite(mod: tvm.IRModule) -> tvm.IRModule:
@@ -22,7 +22,7 @@ def recognize(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def optimize(mod: tvm.IRModule) -> tvm.IRModule:
-    return apply(
+    mod = apply(
         mod,
         skip_empty,
         convolutions.adopt_convolution,
@@ -30,6 +30,12 @@ def optimize(mod: tvm.IRModule) -> tvm.IRModule:
         convolutions.adopt_pool,
         layouts.sink_transposes,
         convolutions.absorb_padding,
+    )
+    if any(op_name(each.value) == DEQUANTIZE for _, func in functions(mod) for each in bindings(func.body)):
+        # Before folding, which would turn quantised weights into floats.
+        mod = apply(mod, codes.keep_codes, convolutions.split_phases, integer_layers.integer_layers, codes.keep_codes)
+    return apply(
+        mod,
         convolutions.absorb_pool_padding,
         fold_constant,
         batch_norms.absorb_casts,

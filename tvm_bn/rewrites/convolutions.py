@@ -86,21 +86,23 @@ def _counted(window: Sequence[Axis], call: Call, layout: str) -> tuple[Axis, ...
 def absorb_padding(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """Zeros around the spatial axes are padding of the convolution's own."""
     pad = flow.call(call.args[0], "relax.nn.pad") if op_name(call) == CONV else None
-    if pad is None or (widths := _spatial_zeros(pad)) is None:
+    if pad is None or (widths := spatial_padding(pad)) is None:
         return None
     op = ConvOp.of(call)
     if not op.window or any(axis.spread > 1 for axis in op.window):
         return None
-    return replace(op, x=pad.args[0], window=_widened(op.window, widths)).call()
+    return replace(op, x=pad.args[0], window=widened(op.window, widths)).call()
 
 
 def absorb_pool_padding(var: Var, call: Call, flow: Dataflow) -> Expr | None:
-    """After a Relu, zeros around the spatial axes change no maximum, as long as every window has real data."""
+    """Around values that are not negative, zeros change no maximum, as long as every window has real data."""
     pad = flow.call(call.args[0], "relax.nn.pad") if op_name(call) == POOL else None
-    if pad is None or flow.call(pad.args[0], "relax.nn.relu") is None or (widths := _spatial_zeros(pad)) is None:
+    if pad is None or (widths := spatial_padding(pad)) is None:
+        return None
+    if flow.call(pad.args[0], "relax.nn.relu") is None and not dtype_of(pad).startswith("uint"):
         return None
     op = PoolOp.of(call)
-    window = _widened(op.window, widths)
+    window = widened(op.window, widths)
     has_data = all(is_static(a.before) and a.dilation == 1 and max(a.before, a.after) < a.taps for a in window)
     if op.kind != "max" or not has_data or any(map(is_zero, shape_of(pad.args[0]))):
         return None
@@ -109,18 +111,18 @@ def absorb_pool_padding(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     return pooled if is_static(*shape_of(pad.args[0])[1:]) else relax.op.nn.relu(pooled)
 
 
-def _widened(window: Sequence[Axis], widths: Sequence[int]) -> tuple[Axis, ...]:
+def widened(window: Sequence[Axis], widths: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(
         replace(axis, size=simplify(axis.size - before - after), before=axis.before + before, after=axis.after + after)
         for axis, before, after in zip(window, widths[::2], widths[1::2], strict=True)
     )
 
 
-def _spatial_zeros(pad: Call) -> list[int] | None:
-    """The widths before and after each spatial axis, if zeros there are all that `pad` adds."""
+def spatial_padding(pad: Call, fill: int = 0) -> list[int] | None:
+    """The widths before and after each spatial axis, if `fill` there is all that `pad` adds."""
     widths = list(map(int, pad.attrs.pad_width))
-    adds_zeros = pad.attrs.pad_mode == "constant" and pad.attrs.pad_value == 0 and min(widths) >= 0
-    return widths[2:-2] if adds_zeros and not any(widths[:2] + widths[-2:]) else None
+    adds_fill = pad.attrs.pad_mode == "constant" and pad.attrs.pad_value == fill and min(widths) >= 0
+    return widths[2:-2] if adds_fill and not any(widths[:2] + widths[-2:]) else None
 
 
 def split_phases(var: Var, call: Call, flow: Dataflow) -> Expr | Declined | None:

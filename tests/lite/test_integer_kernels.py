@@ -1,0 +1,180 @@
+"""Each 8-bit layer is within one step of LiteRT's reference kernels, with every dot-product instruction."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from guarded import TARGETS, GuardedModel
+from lite_files import Written, by_reference_kernels, random_feeds
+
+import tvm_bn
+from tvm_bn import compiler
+from tvm_bn.codegen import backends
+from tvm_bn.runtime import host
+from tvm_bn.schedules.dots import DOTS
+
+sys.path += [str(Path(__file__).parents[1] / "codegen" / name) for name in ("cuda", "wasm")]
+
+SAME, VALID = 0, 1
+RELU, RELU6 = 1, 3
+
+
+class Layers(Written):
+    """Each layer has an input of its own. Zero points are given as for uint8."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype, self.lowest = dtype, np.iinfo(dtype).min
+
+    def codes(self, shape, scale=0.05, zero=117):
+        return self.input(shape, self.dtype, (scale, zero + self.lowest))
+
+    def result(self, scale=0.05, zero=117):
+        return [self.tensor((), self.dtype, (scale, zero + self.lowest))]
+
+    def filter(self, shape, axis):
+        """With its bias. int8 has a scale for each feature, and uint8 a zero point."""
+        features = shape[axis]
+        scale = 0.4 / 128 / np.sqrt(np.prod(shape) / features)
+        grid = (scale * self.generator.uniform(0.5, 1.5, features), 0) if self.lowest else (scale, 121)
+        codes = self.generator.integers(self.lowest + 1, self.lowest + 256, shape).astype(self.dtype)
+        bias = self.generator.integers(-2000, 2000, features).astype("int32")
+        return self.constant(codes, grid, axis), self.constant(bias, (np.float32(0.05) * np.float32(grid[0]), 0))
+
+    def conv(self, x, weights, stride=1, padding=SAME, gap=1, zero=117, activation=0, depthwise=False):
+        x = self.codes(x, zero=zero) if isinstance(x, tuple) else x
+        name, table = ("DEPTHWISE_CONV_2D", "DepthwiseConv2D") if depthwise else ("CONV_2D", "Conv2D")
+        options = {"strideH": stride, "strideW": stride, "dilationHFactor": gap, "dilationWFactor": gap}
+        options |= {"padding": padding, "fusedActivationFunction": activation}
+        self.apply(name, [x, *self.filter(weights, 3 * depthwise)], self.result(), table, **options)
+
+    def padded(self, shape, zero=117):
+        widths = self.constant(np.int32([[0, 0], [1, 2], [0, 1], [0, 0]]))
+        return self.apply("PAD", [self.codes(shape, zero=zero), widths], self.result(zero=zero), is_output=False)
+
+    def pool(self, name, x, zero=117, padding=SAME):
+        window = {"strideH": 2, "strideW": 2, "filterHeight": 3, "filterWidth": 3, "padding": padding}
+        self.apply(f"{name}_POOL_2D", [x], self.result(zero=zero), "Pool2D", **window)
+
+
+def common(file):
+    file.conv((1, 9, 11, 3), (20, 3, 3, 3), stride=2, activation=RELU6)
+    file.conv((2, 3, 5, 24), (70, 1, 1, 24), activation=RELU)
+    file.conv((1, 5, 11, 20), (1, 3, 3, 20), depthwise=True)
+    file.conv(file.padded((1, 6, 7, 16), zero=0), (1, 5, 5, 16), stride=2, padding=VALID, depthwise=True)
+    file.apply("FULLY_CONNECTED", [file.codes((3, 37)), *file.filter((10, 37), 0)], file.result(), "FullyConnected")
+
+
+def rare(file):
+    file.conv((1, 7, 7, 8), (16, 3, 3, 8), gap=2, zero=0)
+    file.conv((1, 6, 6, 12), (8, 2, 3, 6), padding=VALID)
+    file.conv((1, 5, 5, 8), (33, 1, 1, 8), stride=2)
+    file.conv((1, 4, 3, 1), (5, 4, 2, 1))
+    file.conv(file.padded((1, 4, 4, 4)), (4, 3, 3, 4), padding=VALID)
+    file.conv((1, 5, 6, 3), (1, 3, 3, 6), depthwise=True)
+    file.conv((1, 6, 5, 5), (1, 2, 3, 5), gap=2, depthwise=True)
+    file.conv((1, 2, 2, 6), (1, 1, 1, 6), depthwise=True)
+    weights, bias = file.filter((6, 3, 3, 8), 0)
+    operands = [file.constant(np.int32([1, 8, 10, 6])), weights, file.codes((1, 4, 5, 8)), bias]
+    file.apply("TRANSPOSE_CONV", operands, file.result(), "TransposeConv", strideH=2, strideW=2)
+
+
+def others(file):
+    x, y = file.codes((2, 5, 7, 18)), file.codes((2, 5, 7, 18), 0.031, 3)
+    file.pool("MAX", file.padded((1, 6, 7, 18), zero=0), zero=0, padding=VALID)
+    file.pool("MAX", file.padded((1, 6, 7, 18)), padding=VALID)
+    file.pool("AVERAGE", x)
+    file.apply("ADD", [x, y], file.result(0.06, 40), "Add", fusedActivationFunction=RELU)
+    file.apply("SUB", [file.codes((18,)), y], file.result(0.07))
+    file.apply("MUL", [x, y], file.result(0.2))
+    file.apply("CONCATENATION", [x, x if file.lowest else y], file.result(), "Concatenation", axis=3)
+    file.apply("MEAN", [x, file.constant(np.int32([1, 2]))], file.result(0.01), "Reducer", keepDims=True)
+    file.apply("SOFTMAX", [x], file.result(1 / 256, 0), "Softmax", beta=0.7)
+    file.apply("LOGISTIC", [x], file.result(1 / 256, 0))
+    file.apply("HARD_SWISH", [x], file.result(0.03, 20))
+    file.apply("QUANTIZE", [file.input((3, 50))], file.result(0.01))
+    file.apply("QUANTIZE", [y], [file.tensor((), "uint8" if file.lowest else "int8", (0.02, 9))])
+
+
+def free(file):
+    file.conv((-1, -1, -1, 3), (16, 3, 3, 3), stride=2)
+    file.conv((-1, -1, -1, 6), (16, 1, 1, 6))
+    file.conv(file.padded((-1, -1, -1, 16)), (1, 3, 3, 16), stride=2, padding=VALID, depthwise=True)
+    file.conv((-1, -1, -1, 16), (1, 3, 3, 16), depthwise=True, zero=0)
+
+
+def written(layers, dtype, folder):
+    layers(file := Layers(dtype))
+    return file.save(folder / "m.tflite")
+
+
+def assert_within_a_step(run, path, *shapes):
+    feeds = random_feeds(path, *shapes)
+    for n, (actual, expected) in enumerate(zip(run(feeds), by_reference_kernels(path, feeds), strict=True)):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), n
+        assert np.abs(actual.astype(int) - expected).max() <= 1, n
+        assert len(np.unique(expected)) > min(8, expected.size // 4), n
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("layers", "dtype"),
+    [(common, "int8"), (common, "uint8"), (rare, "int8"), slow(rare, "uint8"), slow(others, "int8"), (others, "uint8")],
+)
+def test_layers_between_guard_pages(layers, dtype, target, tmp_path):
+    path = written(layers, dtype, tmp_path)
+    assert_within_a_step(GuardedModel(tvm_bn.from_tensorflow(path)[0], TARGETS[target]).run, path)
+
+
+@pytest.mark.parametrize("target", [slow(name) for name in TARGETS])
+def test_free_sizes(target, tmp_path):
+    path = written(free, "int8", tmp_path)
+    model = GuardedModel(tvm_bn.from_tensorflow(path)[0], TARGETS[target])
+    for sizes in [(1, 1, 2), (3, 4, 3), (2, 9, 37)]:
+        assert_within_a_step(model.run, path, *[(*sizes, channels) for channels in (3, 6, 16, 16)])
+
+
+@pytest.mark.parametrize(
+    ("cpu", "instruction"),
+    [
+        ("cascadelake", "vpdpbusd"),
+        slow("alderlake", "{vex}\tvpdpbusd"),
+        slow("skylake-avx512", "vpmaddwd"),
+        slow("sandybridge", "vpmaddwd"),
+        slow("x86-64", "pmaddwd"),
+        ("neoverse-n1", "sdot"),
+        slow("cortex-a53", "mla"),
+    ],
+)
+def test_each_cpu_gets_its_instruction(cpu, instruction, tmp_path):
+    triple = "aarch64-linux-gnu" if cpu.startswith(("neoverse", "cortex")) else "x86_64-linux-gnu"
+    target, path = backends.resolve({"kind": "llvm", "mtriple": triple, "mcpu": cpu}), written(common, "int8", tmp_path)
+    artifact = compiler.build(tvm_bn.from_tensorflow(path)[0], target)
+    assert instruction in artifact.code.module.inspect_source("asm")
+    if host.architecture_of(triple) == host.architecture() and not host.lacking(host.features_of(target)):
+        assert_within_a_step(tvm_bn.Model(artifact).run, path)
+
+
+@pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])
+def test_wasm(layers, tmp_path):
+    from javascript import needs_toolchain, run_in_node
+
+    if needs_toolchain.args[0]:
+        pytest.skip(needs_toolchain.kwargs["reason"])
+    model = tvm_bn.compile(path := written(layers, "int8", tmp_path), "wasm")
+    assert (DOTS[-1].intrinsic in model.source()) == (layers is not others)
+    assert_within_a_step(lambda feeds: run_in_node(model, tmp_path, feeds)[0], path)
+
+
+@pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])
+def test_gpu_schedules_through_opencl(layers, tmp_path):
+    from gpu_support import SM_90
+    from opencl_runner import OpenClModel
+
+    path = written(layers, "uint8", tmp_path)
+    assert_within_a_step(OpenClModel.of(lambda: tvm_bn.compile(path, SM_90)).run, path)
