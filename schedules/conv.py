@@ -60,28 +60,40 @@ class Conv:
 
 
 def pack(weights: te.Tensor, conv: Conv, tile: Tile) -> te.Tensor:
-    """Weights as `(block, *taps, channel, lane)`, so that each tile reads its own front to back."""
+    """Weights as `(panel, *taps, channel, lane)`, so that each tile reads its own front to back."""
     width = conv.features // conv.column_groups
-    across = tile.across(width)
+    across = tile.panels(width)
 
     def element(block: Expr, *rest: Expr) -> Expr:
         column = across.start(block % across.count) + rest[-1]
         value = weights(*rest[:-1], block // across.count * width + column)
         return where_all(across.holds(column), value, like(value, 0))
 
-    return te.compute((conv.column_groups * across.count, *weights.shape[:-1], tile.columns), element, "packed")
+    return te.compute((conv.column_groups * across.count, *weights.shape[:-1], across.size), element, "packed")
 
 
 def pack_constant(weights: np.ndarray, conv: Conv, tile: Tile) -> np.ndarray:
     """`pack`, at compile time."""
     grouped = weights.reshape(*weights.shape[:-1], conv.column_groups, -1)
-    across = tile.across(grouped.shape[-1])
-    packed = np.zeros((conv.column_groups, across.count, *weights.shape[:-1], tile.columns), weights.dtype)
+    across = tile.panels(grouped.shape[-1])
+    packed = np.zeros((conv.column_groups, across.count, *weights.shape[:-1], across.size), weights.dtype)
     for block in range(across.count):
-        start = min(block * tile.columns, across.span - tile.columns)
-        columns = np.moveaxis(grouped[..., start : start + tile.columns], -2, 0)
+        start = min(block * across.size, across.span - across.size)
+        columns = np.moveaxis(grouped[..., start : start + across.size], -2, 0)
         packed[:, block, ..., : columns.shape[-1]] = columns
     return packed.reshape(-1, *packed.shape[2:])
+
+
+def packed_place(at: Position, conv: Conv, tile: Tile) -> tuple[Expr, Expr]:
+    """The panel and the lane of an accumulator's weights."""
+    if not tile.panel:
+        return at.block, at.lane
+    width = conv.features // conv.column_groups
+    across, panels = tile.across(width), tile.panels(width)
+    first = across.start(at.block % across.count) + at.lane // tile.vector * tile.vector
+    # Where the last two panels overlap, a vector that reaches into the last lies wholly within it.
+    panel = (first + tile.vector - 1) // tile.panel
+    return at.group * panels.count + panel, first - panels.start(panel) + at.lane % tile.vector
 
 
 def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tuple[Axis, ...]) -> te.Tensor:
@@ -104,7 +116,8 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
         else:
             value, inside = read_for_tile(x, conv.window, at, offsets, source)
             conditions += [] if is_copied else inside
-        term = widen(value) * widen(packed(at.block, *offsets, channel, at.lane))
+        panel, lane = packed_place(at, conv, tile)
+        term = widen(value) * widen(packed(panel, *offsets, channel, lane))
         return te.sum(where_all(conditions, term, like(term, 0)), axis=[*offsets, channel])
 
     return tiled(

@@ -96,12 +96,18 @@ class Tile:
     may_overlap: bool = False
     # This many neighbours along the axis before the rows read the same data, so they should follow each other.
     lines: int = 1
+    # Weights are packed in panels as wide as the tile. If not, this wide, and read `vector` columns at a time.
+    panel: int = 0
+    vector: int = 0
 
     def down(self, rows: Extent) -> Cover:
         return Cover(rows, self.rows, self.may_overlap)
 
     def across(self, columns: Extent) -> Cover:
         return Cover(columns, self.columns, self.may_overlap)
+
+    def panels(self, columns: Extent) -> Cover:
+        return Cover(columns, self.panel or self.columns, self.may_overlap)
 
 
 @dataclass(frozen=True)
@@ -136,8 +142,8 @@ def row_indices(row: Expr, shape: Sequence[Extent]) -> list[Expr]:
 
 def layout_of(block: s_tir.SBlock) -> tuple[Tile, int, int]:
     """The `tile`, `row_axes` and `groups` with which `tiled` made this block."""
-    rows, columns, banded, may_overlap, lines, row_axes, groups = map(int, block.annotations[ANNOTATION])
-    return Tile(rows, columns, bool(banded), bool(may_overlap), lines), row_axes, groups
+    rows, columns, banded, may_overlap, *rest, row_axes, groups = map(int, block.annotations[ANNOTATION])
+    return Tile(rows, columns, bool(banded), bool(may_overlap), *rest), row_axes, groups
 
 
 def multiplies(func: tirx.PrimFunc) -> int:

@@ -16,7 +16,7 @@ from tvm import te, tirx
 from tvm.ir import Expr
 
 from ..sizes.symbolic import Extent, ceil_div, index, plain
-from .conv import Conv, pack_constant
+from .conv import Conv, pack_constant, packed_place
 from .elementwise import select
 from .register_tile import Position, Tile, row_indices, tiled
 from .scalars import like
@@ -64,7 +64,7 @@ class Winograd:
         return a, g, np.vstack([np.pad(bases, ((0, 0), (0, 1))), polynomial.polyfromroots(points)])
 
     def pack(self, weights: np.ndarray, tile: Tile) -> np.ndarray:
-        """`G w G'`, computed in float64, as `(side, side, block, channel, lane)`."""
+        """`G w G'`, computed in float64, as `(side, side, panel, channel, lane)`."""
         _, g, _ = self.matrices()
         transformed = np.tensordot(np.kron(g, g), weights.reshape(9, *weights.shape[2:]), 1).astype(self.conv.dtype)
         packed = np.stack([pack_constant(each, self.dense, tile) for each in transformed])
@@ -99,7 +99,8 @@ class Winograd:
 
         def accumulate(at: Position) -> Expr:
             term = transformed(*at.leading, *row_indices(at.row, patches), channel)
-            term *= packed(*at.leading, at.block, channel, at.lane)
+            panel, lane = packed_place(at, self.dense, tile)
+            term *= packed(*at.leading, panel, channel, lane)
             return te.sum(where_all(at.has_row, term, like(term, 0)), axis=channel)
 
         shape = (*stack, *patches, self.conv.features)

@@ -13,6 +13,7 @@ from .base.errors import Error
 
 if TYPE_CHECKING:
     from .compiler import compile, from_tensorflow
+    from .compiler.exporting import export
     from .compiler.pipeline import pipeline
     from .direct.batch_norm import fused_batch_norm
     from .direct.batch_norm_grad import fused_batch_norm_grad
@@ -34,6 +35,7 @@ __all__ = [
     "bench",
     "check",
     "compile",
+    "export",
     "freeze",
     "from_tensorflow",
     "fused_batch_norm",
@@ -50,6 +52,7 @@ _HOMES = {
     "bench": "tools.bench",
     "check": "tools.check",
     "compile": "compiler",
+    "export": "compiler.exporting",
     "freeze": "tools.freeze",
     "from_tensorflow": "compiler",
     "fused_batch_norm": "direct.batch_norm",

@@ -119,6 +119,24 @@ def compile(
 
 
 @app.command()
+def export(
+    model: Graph,
+    out: Annotated[Path, typer.Option("-o", metavar="DIR", help="The folder to write.")],
+    target: Annotated[str, typer.Option(help="x86-64 or aarch64, both under Linux.")] = "x86-64",
+    name: Annotated[str, typer.Option(help="The prefix of the files and the symbols.")] = "model",
+    shape: Shapes = None,
+    output: Outputs = None,
+    constant: Constants = None,
+    signature: Signature = None,
+    tags: Tags = None,
+) -> None:
+    """Write a model as a C library, which needs neither Python nor TVM."""
+    with _working(f"Exporting {model}"):
+        tvm_bn.export(model, out, target, name, **_options(shape, output, constant, signature, tags))
+    print(as_text([f"Wrote {out}. Its {name}.h lists the inputs and outputs."]))
+
+
+@app.command()
 def run(
     model: AnyModel,
     input: Inputs = None,

@@ -12,6 +12,7 @@ from .. import register_tile
 from ..passes.guards import PEEL, UNSWITCH
 from ..stages import Stage, prepare, stages
 from ..winograd import SMALL_MATRIX
+from .by_lane import BY_LANE
 from .machine import Machine
 from .prefetch import NEXT_BLOCK
 
@@ -60,6 +61,9 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     loops = sch.get_loops(stage.block)
     *_, own_row, own_lane = loops[: len(loops) - reductions]
     steps = loops[len(loops) - reductions :]
+    if machine.multiplies_by_lane and not _reads_vectors(stage) and _is_multiple(sch, steps[-1], machine.lanes):
+        steps = [*steps[:-1], *sch.split(steps[-1], [None, machine.lanes])]
+        sch.annotate(steps[-1], BY_LANE, 1)
     sch.reorder(*steps, own_row, own_lane)
     for unrolled, columns in ((own_row, own_lane), (row, lane)):
         sch.unroll(unrolled)
@@ -193,6 +197,10 @@ def _fused(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> LoopRV:
 
 def _extent(sch: s_tir.Schedule, loop: LoopRV) -> int:
     return typical(sch.get(loop).extent)
+
+
+def _is_multiple(sch: s_tir.Schedule, loop: LoopRV, factor: int) -> bool:
+    return is_static(sch.get(loop).extent) and _extent(sch, loop) % factor == 0
 
 
 def _loads(stage: Stage) -> list[TensorLoad]:

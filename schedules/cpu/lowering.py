@@ -13,6 +13,7 @@ from ..passes.flat_buffers import flatten_buffers
 from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.signature import with_element_alignment
 from ..passes.unsealing import unseal
+from .by_lane import multiply_by_lane
 from .packing import pack_stores
 from .streaming import apply_hints
 
@@ -76,6 +77,8 @@ def loop_passes() -> list[Pass]:
         tirx.transform.StmtSimplify(),
         tirx.transform.VectorizeLoop(),
         tirx.transform.UnrollLoop(),
+        tirx.transform.Apply(multiply_by_lane),
+        tirx.transform.ConvertSSA(),
         tirx.transform.StmtSimplify(),
         tirx.transform.RemoveNoOp(),
         tirx.transform.Apply(_allocate_on_stack),

@@ -6,7 +6,7 @@ tiles that share a block requests its part of the next, a little in every step.
 
 import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.ir import TensorLoad, Var
+from tvm.ir import Expr, TensorLoad
 
 from ...sizes.symbolic import ceil_div, collect, index, plain, product, ravel, typical
 from .streaming import prefetch
@@ -24,7 +24,8 @@ def prefetch_weights(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return loop
         tiles = collect(loop.body, s_tir.SBlockRealize)
         body = tirx.stmt_seq(*_requests(tiles[0], func, int(loop.annotations[NEXT_BLOCK])), loop.body)
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+        others = {key: value for key, value in loop.annotations.items() if key != NEXT_BLOCK}
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=others)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
 
@@ -35,13 +36,16 @@ def _requests(tile: s_tir.SBlockRealize, func: tirx.PrimFunc, stack: int) -> lis
     sizes, values = plain(axis.dom.extent for axis in axes), list(tile.iter_values)
     block, lane = results - 3, results - 1
 
-    loads = collect(tile.block.body, TensorLoad)
+    def uses(expr: Expr, axis: int) -> bool:
+        return any(map(axes[axis].var.same_as, tirx.analysis.undefined_vars(expr)))
+
     packed = [
         load.source
-        for load in loads
+        for load in collect(tile.block.body, TensorLoad)
         if any(map(load.source.same_as, func.params))
-        and isinstance(load.indices[-1], Var)
-        and load.indices[-1].same_as(axes[lane].var)
+        and len(load.indices) > stack + 1
+        and uses(load.indices[stack], block)
+        and uses(load.indices[-1], lane)
     ]
     if not packed:
         return []

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...base.declines import Declined
-from ...sizes.symbolic import Extent, ceil_div, product, smallest, typical
+from ...sizes.symbolic import Extent, ceil_div, product, round_up, smallest, typical
 from .. import winograd
 from ..conv import Conv
 from ..register_tile import Tile
@@ -19,6 +19,9 @@ Guess = Callable[[Extent], int]
 BUSY_ACCUMULATORS = 8
 # Taller tiles would save under 2% of the loads and multiply-adds of a step.
 MAX_ROWS = 14
+MAX_VECTORS = 8
+# The float32 values in a cache line, and in the widest vector.
+LINE_COLUMNS = 16
 # Weights up to this size stay in the L2 cache while rows pass by.
 CACHED_WEIGHT_BYTES = 512 << 10
 # Fewer bands of rows than this would be shared unevenly among threads.
@@ -32,11 +35,24 @@ TRANSFORM_CYCLES = 16
 def conv_tile(conv: Conv, machine: Machine) -> Tile:
     if conv.is_depthwise:
         return vector_tile(conv.rows, conv.features, machine)
-    rows, columns = _product_tile(conv.rows, conv.features // conv.groups, machine)
+    width, depth = conv.features // conv.groups, conv.channels // conv.groups
+    panel = _common_panel(width) if machine.shares_weights else 0
+    widest = panel if panel and width % panel else MAX_VECTORS * machine.lanes
+    by_lane = machine.multiplies_by_lane and depth % machine.lanes == 0
+    rows, columns = _product_tile(conv.rows, width, min(widest, round_up(width, machine.lanes)), by_lane, machine)
     weight_bytes = 4 * tap_count(conv.window) * conv.channels // conv.groups * conv.features
     has_few_rows = conv.is_pointwise and ceil_div(typical(conv.rows), rows) < MIN_BANDS
     # Where every layer is banded, each core goes on with the rows that it has just written.
-    return Tile(rows, columns, banded=weight_bytes <= CACHED_WEIGHT_BYTES and not has_few_rows, may_overlap=True)
+    banded = weight_bytes <= CACHED_WEIGHT_BYTES and not has_few_rows
+    return Tile(rows, columns, banded, may_overlap=True, panel=panel, vector=machine.lanes)
+
+
+def _common_panel(width: int) -> int:
+    """A width of panel that every CPU's vectors fit. One line is best, since any tile then uses all that it fetches."""
+    if width % LINE_COLUMNS == 0:
+        return LINE_COLUMNS
+    # The last tile is moved back off the grid of lines, so it must fit in one panel.
+    return round_up(width, LINE_COLUMNS) if width <= MAX_VECTORS * LINE_COLUMNS else 3 * LINE_COLUMNS
 
 
 def fastest_winograd(conv: Conv, machine: Machine) -> winograd.Winograd | Declined | None:
@@ -60,20 +76,23 @@ def vector_tile(rows: Extent, columns: Extent, machine: Machine) -> Tile:
     return Tile(height, max(1, min(typical(columns), machine.lanes)), banded=True, may_overlap=True)
 
 
-def _product_tile(rows: Extent, columns: int, machine: Machine) -> tuple[int, int]:
-    """The tile that covers the result in the fewest cycles. Each step loads a vector a column, a scalar a row."""
+def _product_tile(rows: Extent, columns: int, widest: int, by_lane: bool, machine: Machine) -> tuple[int, int]:
+    """The tile that covers the result in the fewest cycles. Each step loads a vector a column, a scalar a row.
+
+    `by_lane`, each row instead keeps a register, which one load fills with the scalars of several steps.
+    """
 
     def cycles(tile: tuple[int, int], guess: Guess) -> float:
         height, vectors = tile
-        multiplies, loads = height * vectors, height + vectors
+        multiplies, loads = height * vectors, height / (machine.lanes if by_lane else 1) + vectors
         step = max(multiplies, loads, BUSY_ACCUMULATORS) + loads / 4
         return ceil_div(guess(rows), height) * ceil_div(columns, vectors * machine.lanes) * step
 
     fitting = [
         (height, vectors)
-        for vectors in range(1, 9)
+        for vectors in range(1, max(widest // machine.lanes, 1) + 1)
         for height in range(1, MAX_ROWS + 1)
-        if height * vectors + (vectors if height > 1 else 1) + 1 <= machine.registers
+        if height * vectors + (vectors if height > 1 else 1) + (height if by_lane else 1) <= machine.registers
     ]
     height, vectors = _cheapest(fitting, cycles, rows)
     return height, vectors * machine.lanes

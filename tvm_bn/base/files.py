@@ -2,8 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -28,3 +28,33 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
                 draft.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse now a path at which no folder can be."""
+    try:
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+    if not nearest.is_dir():
+        culprit = "this" if nearest == folder else nearest
+        raise Error(f"cannot write {folder}: it must be a folder, but {culprit} is a file")
+
+
+def write_together(folder: Path, contents: Mapping[str, bytes | memoryview]) -> None:
+    """No file takes its place until all are written, and then the last goes first. Makes the folder if need be."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as drafts:
+            for name, content in contents.items():
+                draft = drafts.enter_context(replacing(folder / name))
+                draft.write(content)
+                draft.flush()
+    except BaseException as error:
+        for each in missing:
+            with suppress(OSError):
+                each.rmdir()
+        if isinstance(error, OSError):
+            raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+        raise

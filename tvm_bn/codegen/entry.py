@@ -1,15 +1,23 @@
-"""A program's steps as TIR over plain pointers, for the back ends that LLVM compiles."""
+"""A program as TIR over plain pointers: `run(weights, frame)`, through which Python, C and JavaScript all call it.
+
+A frame is a table of integers as wide as a pointer. It gives the offset from the frame of each input, each passed
+output and the arena; then the sizes that the inputs leave unknown; with a heap, the size of the arena; and the bits of
+any float32 scalars. In its last entry `run` leaves 0, or one more than the number of the message of the check that
+failed, or `heap.NO_ROOM`.
+"""
 
 import math
 from collections.abc import Sequence
 
 import tvm
+import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, GlobalVar, PointerType, PrimType, StringImm, Var
+from tvm.ir import Call, CallingConv, Expr, GlobalVar, PointerType, PrimType, StringImm, Var
 
 from ..lowering.memory import ALIGNMENT
 from ..lowering.program import Assign, Branch, Check, Compare, Kernel, Launch, Loop, Program, Space, Step, Tensor
 from ..runtime.heap import NO_ROOM
+from ..schedules.passes.float16 import lower_float16
 from ..schedules.passes.signature import unaligned_buffer
 from ..sizes.symbolic import Extent, index, substitute
 
@@ -21,13 +29,8 @@ MAX_FOUND = 1 << 48
 class Entry:
     def __init__(self, program: Program, arguments: Sequence[Expr], weights: Expr, arena: Expr, room: Expr) -> None:
         """`room` is the size of the arena, with its heap."""
-        self._program, self._arguments, self._weights, self._arena, self._room = (
-            program,
-            arguments,
-            weights,
-            arena,
-            room,
-        )
+        self._program, self._arguments, self._weights = program, arguments, weights
+        self._arena, self._room = arena, room
         self._names = {kernel: GlobalVar(kernel.name) for kernel in program.kernels}
         self._table = unaligned_buffer("found", (program.table_length,), "int64")
         self._entries = {size: n for n, size in enumerate(program.found, 1)}
@@ -42,7 +45,7 @@ class Entry:
         if program.found:
             start += [tirx.DeclBuffer(self._table, data=self._arena), self._set(0, program.arena_bytes)]
             start += [self._set(entry, 0) for entry in range(1, program.table_length)]
-        return tirx.stmt_seq(*start, self._sequence(program.steps), _return(0))
+        return tirx.stmt_seq(*start, self._sequence(program.steps), leave(0))
 
     def _sequence(self, steps: Sequence[Step]) -> tirx.Stmt:
         return tirx.stmt_seq(*map(self._step, steps)) if steps else tirx.Evaluate(0)
@@ -53,13 +56,13 @@ class Entry:
             reserved = [self._reserve(tensor) for tensor in step.tensors if tensor.storage.space is Space.HEAP]
             return tirx.stmt_seq(*reserved, tirx.Evaluate(Call(self._names[step.kernel], arguments, ret_ty=STATUS)))
         if isinstance(step, Compare):
-            return tirx.IfThenElse(self._size(step.margin) < 0, _return(step.message + 1), None)
+            return tirx.IfThenElse(self._size(step.margin) < 0, leave(step.message + 1), None)
         if isinstance(step, Assign):
             return self._assign(self._entries[step.size], step.value)
         flag = unaligned_buffer("flag", (1,), "int8")
         view, holds = tirx.DeclBuffer(flag, data=self._address(step.condition)), flag[0] != tirx.const(0, "int8")
         if isinstance(step, Check):
-            return tirx.stmt_seq(view, tirx.IfThenElse(tirx.Not(holds), _return(step.message + 1), None))
+            return tirx.stmt_seq(view, tirx.IfThenElse(tirx.Not(holds), leave(step.message + 1), None))
         if isinstance(step, Branch):
             return tirx.stmt_seq(
                 view, tirx.IfThenElse(holds, self._sequence(step.then), self._sequence(step.otherwise))
@@ -85,7 +88,7 @@ class Entry:
         # Doubling keeps what a growing slot leaves behind in proportion.
         grown = (tirx.max(needed, table[capacity] * 2) + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
         moves = [self._set(offset, table[0]), self._set(capacity, grown), self._set(0, table[0] + table[capacity])]
-        overflows = tirx.IfThenElse(table[0] > self._room, _return(NO_ROOM), None)
+        overflows = tirx.IfThenElse(table[0] > self._room, leave(NO_ROOM), None)
         return tirx.IfThenElse(needed > table[capacity], tirx.stmt_seq(*moves, overflows), None)
 
     def _set(self, entry: int, value: Extent) -> tirx.Stmt:
@@ -102,6 +105,41 @@ class Entry:
         return tirx.handle_add_byte_offset(self._weights if space is Space.WEIGHTS else self._arena, offset)
 
 
+def framed(
+    program: Program, word: str, kind: type[Entry] = Entry
+) -> tuple[tirx.PrimFunc, dict[GlobalVar, tirx.PrimFunc]]:
+    """`run`, for a frame of the dtype `word`, and the functions that it calls."""
+    weights, frame = Var("weights", PointerType(PrimType("uint8"))), Var("frame", PointerType(PrimType(word)))
+    places, room = len(program.inputs) + len(program.passed_outputs) + 1, Var("room", "int64")
+    numbers = [*program.size_names, *[room] * bool(program.found), *program.scalars]
+    table = unaligned_buffer("table", (places + len(numbers) + 1,), word)
+    *arguments, arena = (tirx.handle_add_byte_offset(frame, table[n]) for n in range(places))
+    entry = kind(program, arguments, weights, arena, room)
+
+    def bind(position: int, number: Var) -> tirx.Stmt:
+        if (dtype := str(number.ty.dtype)) == "float32":
+            return tirx.Bind(number, tirx.reinterpret(dtype, table[position].astype("int32")))
+        return tirx.Bind(number, table[position].astype(dtype))
+
+    def report(status: tirx.Return) -> tirx.Stmt:
+        """TVM generates no return of anything but 0."""
+        return tirx.stmt_seq(tirx.BufferStore(table, status.value.astype(word), [table.shape[0] - 1]), leave(0))
+
+    steps = tvm_ffi.structural_map(entry.body(), (tirx.Return, report))
+    bindings = [bind(*each) for each in enumerate(numbers, places)]
+    body = tirx.stmt_seq(tirx.DeclBuffer(table, data=frame), *bindings, steps)
+    return tirx.PrimFunc([weights, frame], body, STATUS), entry.subroutines()
+
+
+def standalone(program: Program, name: str, word: str, *, has_float16: bool) -> tvm.IRModule:
+    """A module that exports `run` under this name, and needs no runtime of TVM's."""
+    run, kernels = framed(program, word)
+    kernels = kernels if has_float16 else {each: lower_float16(func) for each, func in kernels.items()}
+    # Marked as packed already, the function keeps its signature.
+    attributes = {"global_symbol": name, "calling_conv": CallingConv.C_PACKED_FUNC}
+    return tvm.IRModule({**kernels, GlobalVar(name): run.with_attrs(attributes)})
+
+
 def _subroutine(kernel: Kernel) -> tirx.PrimFunc:
     """The kernel as a private function of pointers, which costs no argument checks."""
     parameters, views = [], []
@@ -114,8 +152,8 @@ def _subroutine(kernel: Kernel) -> tirx.PrimFunc:
     # A compute scope is never inlined. TVM tells LLVM that distinct buffers do not alias, which holds within one
     # kernel but not between two.
     body = tirx.AttrStmt(0, "compute_scope", StringImm(f"{kernel.name}_body"), tirx.stmt_seq(*views, kernel.func.body))
-    return tirx.PrimFunc(parameters, tirx.stmt_seq(body, _return(0)), STATUS)
+    return tirx.PrimFunc(parameters, tirx.stmt_seq(body, leave(0)), STATUS)
 
 
-def _return(status: int) -> tirx.Stmt:
+def leave(status: int) -> tirx.Stmt:
     return tirx.Return(tirx.const(status, "int32"))

@@ -40,3 +40,16 @@ handle:
 skip:
   ret i32 0
 }
+
+define linkonce_odr i64 @tvm_bn_distance(ptr %from, ptr %to) nounwind alwaysinline {
+  %start = ptrtoint ptr %from to i64
+  %end = ptrtoint ptr %to to i64
+  %distance = sub i64 %end, %start
+  ret i64 %distance
+}
+
+; The same address. If LLVM knew it for a frame's, it would assume that offsets from it stay within the frame.
+define linkonce_odr ptr @tvm_bn_hide_origin(ptr %address) nounwind alwaysinline {
+  %same = call ptr asm sideeffect "", "=r,0,~{memory}"(ptr %address)
+  ret ptr %same
+}

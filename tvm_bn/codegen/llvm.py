@@ -1,6 +1,6 @@
-"""Link a program's kernels under one entry point, `main(*inputs, *outputs, *scalars, weights, arena)`, with LLVM.
+"""Link a program's kernels with LLVM, for Python to call as `main(*inputs, *outputs, *scalars, weights, arena)`.
 
-`main` returns 0, or one more than the number of the message of the check that failed, or `heap.NO_ROOM`.
+`main` checks its arguments, writes them into a frame for `entry`'s `run`, and returns the status that this leaves.
 """
 
 import tempfile
@@ -13,7 +13,7 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.ir import GlobalVar, StringImm, Var
+from tvm.ir import Call, GlobalVar, StringImm, Var
 from tvm.support import cc
 from tvm.target import Target, codegen
 
@@ -26,12 +26,14 @@ from ..schedules.cpu.lowering import PIPELINE
 from ..schedules.passes.bfloat16 import storage_dtype
 from ..schedules.passes.signature import unaligned_buffer
 from ..sizes.symbolic import Extent, index, is_static
-from .entry import STATUS, Entry
+from .entry import STATUS, Entry, framed, leave
 
 RUNTIME = model.CPU
 
 # A loop looks for signals after touching this much memory: often enough for Ctrl-C, and too seldom to measure.
 BYTES_BETWEEN_POLLS = 64 << 10
+# The status with which it then stops, if a handler raised.
+INTERRUPTED = -2
 
 
 def default_target() -> Target:
@@ -86,12 +88,28 @@ def link(program: Program) -> tvm.IRModule:
     ]
     weights = unaligned_buffer("weights", (program.weights.size,), "uint8")
     arena = unaligned_buffer("arena", (Var("arena_bytes", "int64"),), "uint8")
-    entry = _InterruptibleEntry(
-        program, [argument.data for argument in arguments], weights.data, arena.data, arena.shape[0]
-    )
+    run, kernels = framed(program, "int64", _InterruptibleEntry)
     parameters = [*arguments, *program.scalars, weights, arena]
-    main = tirx.PrimFunc(parameters, entry.body(), STATUS).with_attr("global_symbol", "main")
-    return tvm.IRModule({**entry.subroutines(), GlobalVar("main"): _with_hooks(main)})
+    body = _call_with_frame(name := GlobalVar("run"), program, [*arguments, arena], weights)
+    main = tirx.PrimFunc(parameters, body, STATUS).with_attr("global_symbol", "main")
+    return tvm.IRModule({**kernels, name: run, GlobalVar("main"): _with_hooks(main)})
+
+
+def _call_with_frame(run: GlobalVar, program: Program, placed: list[tirx.Buffer], weights: tirx.Buffer) -> tirx.Stmt:
+    numbers = [*program.size_names, *[placed[-1].shape[0]] * bool(program.found)]
+    numbers += [tirx.reinterpret("int32", scalar) for scalar in program.scalars]
+    frame = tirx.decl_buffer((len(placed) + len(numbers) + 1,), "int64", "frame", scope="local")
+    words = [*(tirx.call_extern("int64", "tvm_bn_distance", frame.data, each.data) for each in placed), *numbers]
+    hidden = tirx.call_extern(frame.data.ty, "tvm_bn_hide_origin", frame.data)
+    status = frame[len(words)].astype("int32")
+    return tirx.stmt_seq(
+        tirx.AllocBuffer(frame),
+        *(tirx.BufferStore(frame, word.astype("int64"), [n]) for n, word in enumerate(words)),
+        tirx.Evaluate(Call(run, [weights.data, hidden], ret_ty=STATUS)),
+        # To TVM, this kind of error means that Python has an exception waiting.
+        tirx.AssertStmt(status != INTERRUPTED, StringImm("EnvErrorAlreadySet"), [StringImm("interrupted")]),
+        tirx.Return(status),
+    )
 
 
 class _InterruptibleEntry(Entry):
@@ -105,9 +123,7 @@ class _InterruptibleEntry(Entry):
     def _iteration(self, loop: Loop) -> tirx.Stmt:
         sizes = [tensor.storage.nbytes for step in walk([loop]) for tensor in touched(step)]
         nbytes = sum(sizes) if is_static(*sizes) else BYTES_BETWEEN_POLLS
-        is_quiet = tirx.call_extern("int32", "tvm_bn_handle_signals") == 0
-        # To TVM, this kind of error means that Python has an exception waiting.
-        handled = tirx.AssertStmt(is_quiet, StringImm("EnvErrorAlreadySet"), [StringImm("interrupted")])
+        handled = tirx.IfThenElse(tirx.call_extern("int32", "tvm_bn_handle_signals") != 0, leave(INTERRUPTED), None)
         poll = tirx.IfThenElse(self._since_poll[0] >= BYTES_BETWEEN_POLLS, tirx.stmt_seq(self._count(0), handled), None)
         return tirx.stmt_seq(super()._iteration(loop), self._count(self._since_poll[0] + index(nbytes)), poll)
 

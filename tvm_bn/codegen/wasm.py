@@ -1,17 +1,10 @@
-"""Link a program's kernels into a WebAssembly module with one entry point, `run(weights, frame)`.
-
-A frame is the memory of one call. It starts with a table of int32: the offset from the frame of each input, each
-passed output and the arena, then the sizes that the inputs leave unknown, then with a heap the size of the arena, and
-last the status that `run` leaves, as in `llvm`.
-"""
+"""Link a program's kernels into a WebAssembly module, whose one entry point is `entry`'s `run`."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
-from tvm.ir import CallingConv, GlobalVar, PointerType, PrimType, Var
 from tvm.target import Target, codegen
 
 from ..base.errors import Error, listing
@@ -19,12 +12,9 @@ from ..lowering.program import Kernel, Program
 from ..runtime import model
 from ..runtime.artifact import Artifact, Description
 from ..runtime.wasm import ARRAY_TYPES
-from ..schedules.passes.float16 import lower_float16
-from ..schedules.passes.signature import unaligned_buffer
 from ..schedules.wasm import WasmScheduler
 from ..sizes.symbolic import assuming, collect, product, round_up
-from . import llvm, wasm_linker
-from .entry import Entry
+from . import entry, llvm, wasm_linker, zig
 
 RUNTIME = model.WASM
 
@@ -42,7 +32,7 @@ def default_target() -> Target:
 
 
 def completed(config: dict[str, Any]) -> Target:
-    wasm_linker.require()
+    zig.require("the wasm target", "wasm")
     config = {"mcpu": "generic", "vector-width": 128, **config}
     if not config["mtriple"].startswith("wasm32"):
         raise Error(f"the wasm target's mtriple must start with 'wasm32', but is {config['mtriple']!r}")
@@ -58,32 +48,9 @@ def scheduler(target: Target) -> WasmScheduler:
 def generate(program: Program, target: Target, description: Description) -> Artifact:
     stack_bytes = round_up(max(map(_temporary_bytes, program.kernels), default=0), 16) + SPARE_STACK_BYTES
     _check_fit(program, description, stack_bytes)
-    module = llvm.build(link(program), target)
+    module = llvm.build(entry.standalone(program, ENTRY, "int32", has_float16=False), target)
     code = _Linked(module, wasm_linker.link(module, ENTRY, stack_bytes))
     return Artifact(replace(description, details={"sizes": list(program.size_names.values())}), program.weights, code)
-
-
-def link(program: Program) -> tvm.IRModule:
-    weights, frame = Var("weights", PointerType(PrimType("uint8"))), Var("frame", PointerType(PrimType("int32")))
-    places, room = len(program.inputs) + len(program.passed_outputs) + 1, Var("room", "int64")
-    sizes = [*program.size_names, *[room] * bool(program.found)]
-    table = unaligned_buffer("table", (places + len(sizes) + 1,), "int32")
-    *arguments, arena = (tirx.handle_add_byte_offset(frame, table[n]) for n in range(places))
-    bindings = [tirx.Bind(size, table[n].astype(size.ty.dtype)) for n, size in enumerate(sizes, places)]
-    entry = Entry(program, arguments, weights, arena, room)
-
-    def report(status: tirx.Return) -> tirx.Stmt:
-        """TVM generates no return of anything but 0."""
-        store = tirx.BufferStore(table, status.value, [table.shape[0] - 1])
-        return tirx.stmt_seq(store, tirx.Return(tirx.const(0, "int32")))
-
-    steps = tvm_ffi.structural_map(entry.body(), (tirx.Return, report))
-    body = tirx.stmt_seq(tirx.DeclBuffer(table, data=frame), *bindings, steps)
-    # Marked as packed already, the function keeps its signature and needs no TVM runtime.
-    attributes = {"global_symbol": ENTRY, "calling_conv": CallingConv.C_PACKED_FUNC}
-    main = tirx.PrimFunc([weights, frame], body, PrimType("int32")).with_attrs(attributes)
-    kernels = {name: lower_float16(func) for name, func in entry.subroutines().items()}
-    return tvm.IRModule({**kernels, GlobalVar(ENTRY): main})
 
 
 def _check_fit(program: Program, description: Description, stack_bytes: int) -> None:

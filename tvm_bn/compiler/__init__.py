@@ -69,9 +69,7 @@ def compile(
     options: dict[str, Any] = {"shape": shape, "outputs": outputs, "constants": constants}
     options |= {"signature": signature, "tags": tags}
     if isinstance(source, tvm.IRModule):
-        if any(option is not None for option in options.values()):
-            raise Error("shape, outputs, constants, signature and tags apply to TensorFlow models, not to an IRModule")
-        return Model(build(source, resolved))
+        return Model(build(require_main(source, options), resolved))
 
     entry = cache.file_entry(source, options, backends.describe(resolved))
     if artifact := cache.read(entry):
@@ -83,31 +81,37 @@ def compile(
     return Model(build(mod, resolved, entry if is_repeatable else None))
 
 
-def build(mod: tvm.IRModule, target: Target, entry: Path | None = None) -> Artifact:
+def require_main(mod: tvm.IRModule, options: Mapping[str, Any]) -> tvm.IRModule:
+    """A caller's module, if it can be compiled with these options."""
+    if any(option is not None for option in options.values()):
+        raise Error("shape, outputs, constants, signature and tags apply to TensorFlow models, not to an IRModule")
     if not any(name.name_hint == "main" and isinstance(func, relax.Function) for name, func in mod.functions_items()):
         raise Error("the IRModule must have a Relax function named 'main'")
+    return mod
 
+
+def build(mod: tvm.IRModule, target: Target, entry: Path | None = None) -> Artifact:
     with progress.shown():
         entry = entry or cache.module_entry(mod, backends.describe(target))
         return cache.read(entry) or cache.keep(entry, lambda: generate(lowered(mod, target), mod, target))
 
 
 def lowered(mod: tvm.IRModule, target: Target, scheduler: Scheduler | None = None) -> Program:
-    with _as_refusal(target):
+    with as_refusal(target):
         progress.report("rewriting")
         return lower(rewrite(mod), scheduler or backends.backend(target).scheduler(target))
 
 
 def generate(program: Program, mod: tvm.IRModule, target: Target) -> Artifact:
-    with _as_refusal(target):
+    with as_refusal(target):
         progress.report(f"generating code for {len(program.kernels)} kernels")
         program, offsets = state.with_initial_values(program, mod["main"])
-        description = replace(_describe(mod["main"], program, target), state=offsets)
+        description = replace(describe(mod["main"], program, target), state=offsets)
         return backends.backend(target).generate(program, target, description)
 
 
 @contextmanager
-def _as_refusal(target: Target) -> Iterator[None]:
+def as_refusal(target: Target) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -115,7 +119,7 @@ def _as_refusal(target: Target) -> Iterator[None]:
         raise Error(f"TVM could not compile the model for {name}: {cause(error)}") from error
 
 
-def _describe(main: relax.Function, program: Program, target: Target) -> Description:
+def describe(main: relax.Function, program: Program, target: Target) -> Description:
     names = program.size_names | program.found_names
 
     def ports(labels: Sequence[str], tensors: Sequence[Tensor]) -> list[Port]:

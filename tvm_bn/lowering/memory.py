@@ -1,6 +1,8 @@
 """Place every tensor of a program: constants in one block of weights, intermediate results in one arena."""
 
 import functools
+import hashlib
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,8 +20,10 @@ Lifetimes = dict[Storage, tuple[int, int]]
 
 
 def plan(program: Program) -> None:
-    storages = dict.fromkeys(tensor.storage for step in walk(program.steps) for tensor in touched(step))
-    program.weights = _place_weights([each for each in storages if each.space is Space.WEIGHTS])
+    constants = _constants(program)
+    offsets, program.weights = _joined([each.content.numpy().reshape(-1).view(np.uint8) for each in constants])
+    for storage, offset in zip(constants, offsets, strict=True):
+        storage.place, storage.content = offset, None
 
     lifetimes = _lifetimes(program.steps, program.outputs)
     arena, heap = ([each for each in lifetimes if each.space is space] for space in (Space.ARENA, Space.HEAP))
@@ -41,16 +45,34 @@ def plan(program: Program) -> None:
         end, program.arena_bytes = offset + size, program.arena_bytes + size
 
 
-def _place_weights(storages: Sequence[Storage]) -> np.ndarray:
-    end = 0
-    for storage in storages:
-        storage.place, end = end, end + round_up(storage.nbytes, ALIGNMENT)
+def share_weights(programs: Sequence[Program]) -> None:
+    """Give planned programs one block of weights, in which equal constants lie once. The first's keep their order."""
+    distinct: dict[bytes, tuple[np.ndarray, list[Storage]]] = {}
+    for program in programs:
+        for storage in _constants(program):
+            content = program.weights[storage.place :][: storage.nbytes]
+            distinct.setdefault(hashlib.sha256(content.data).digest(), (content, []))[1].append(storage)
+    offsets, weights = _joined([content for content, _ in distinct.values()])
+    for offset, (_, storages) in zip(offsets, distinct.values(), strict=True):
+        for storage in storages:
+            storage.place = offset
+    for program in programs:
+        program.weights = weights
+
+
+def _constants(program: Program) -> list[Storage]:
+    storages = dict.fromkeys(tensor.storage for step in walk(program.steps) for tensor in touched(step))
+    return [each for each in storages if each.space is Space.WEIGHTS]
+
+
+def _joined(contents: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
+    """The offset of each part, and the whole."""
+    *offsets, end = itertools.accumulate((round_up(each.size, ALIGNMENT) for each in contents), initial=0)
     weights = aligned_bytes(end)
     weights.fill(0)
-    for storage in storages:
-        content, storage.content = storage.content.numpy(), None
-        weights[storage.place : storage.place + storage.nbytes] = content.reshape(-1).view(np.uint8)
-    return weights
+    for offset, content in zip(offsets, contents, strict=True):
+        weights[offset : offset + content.size] = content
+    return offsets, weights
 
 
 def _lifetimes(steps: Sequence[Step], outputs: Sequence[Tensor]) -> Lifetimes:

@@ -53,10 +53,16 @@ def open_library(content: bytes) -> tvm_ffi.Function:
 
 def thread_pool() -> tvm_ffi.Module:
     """A saved library carries a copy, since compiling one would cost its reader over 100 MB."""
+    return _parse(pool_source("llvm", "python"))
+
+
+def pool_source(target: object, language: str) -> str:
+    """The pool as LLVM IR, with what connects it to "python" or to "c"."""
     host.link_llvm()
-    # An empty module's text names this machine and its data layout.
-    header = tvm_ffi.get_global_func("codegen.LLVMModuleCreate")("llvm", "threads").inspect_source("ll")
-    return _parse(header + (files(__package__) / "threads.ll").read_text("utf-8"))
+    # An empty module's text names the machine and its data layout.
+    header: str = tvm_ffi.get_global_func("codegen.LLVMModuleCreate")(str(target), "threads").inspect_source("ll")
+    parts = ("threads.ll", f"threads_for_{language}.ll")
+    return header + "".join((files(__package__) / part).read_text("utf-8") for part in parts)
 
 
 class _Process:

@@ -1,4 +1,5 @@
 ; The thread pool behind `TVMBackendParallelLaunch`. It is LLVM IR so that building it needs no C compiler.
+; It calls the C library through four pointers, which `threads_for_python.ll` or `threads_for_c.ll` declares.
 ;
 ; A launch is one task for each thread. Its caller offers tasks to the workers that are free, runs the others, and takes
 ; back any offer that is still unopened by then. It waits only for tasks that are running, so any number of threads may
@@ -13,43 +14,37 @@
 @threads = internal global i32 1
 @spins = internal global i64 0
 ; The first is unused: thread 0 is the caller.
-@workers = internal global ptr null
+@workers = internal global [1024 x %Worker] zeroinitializer, align 128
 
-@kind = private constant [13 x i8] c"RuntimeError\00"
-@message = private constant [23 x i8] c"a parallel task failed\00"
-
-; The loader fills these. Linked by name, they would tie a library saved under glibc 2.34 or later to such systems.
-@__tvm_bn_pthread_create = global ptr null
-@__tvm_bn_sem_init = global ptr null
-@__tvm_bn_sem_post = global ptr null
-@__tvm_bn_sem_wait = global ptr null
-
-declare ptr @calloc(i64, i64)
 declare i32 @sched_yield()
-declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
+declare i64 @llvm.smin.i64(i64, i64)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 
-; `new_thread_pool(threads, spins)`, in TVM's calling convention. Gives the address of `launch`.
-; No launch may be under way, and any earlier workers are forgotten: call it once, and again in a forked child.
-define i32 @__tvm_ffi_new_thread_pool(ptr %self, ptr %arguments, i32 %count, ptr %result) nounwind {
-  %threads.at = getelementptr { i64, i64 }, ptr %arguments, i32 0, i32 1
-  %spins.at = getelementptr { i64, i64 }, ptr %arguments, i32 1, i32 1
-  %threads = load i64, ptr %threads.at
-  %spins = load i64, ptr %spins.at
-  %workers = call ptr @calloc(i64 %threads, i64 128)
-  %failed = icmp eq ptr %workers, null
-  %wanted = trunc i64 %threads to i32
-  %granted = select i1 %failed, i32 1, i32 %wanted
-  store i32 %granted, ptr @threads
-  store i64 %spins, ptr @spins
-  store ptr %workers, ptr @workers
-  store { i32, i32, i64 } { i32 1, i32 0, i64 ptrtoint (ptr @launch to i64) }, ptr %result
-  ret i32 0
+; Launches that are under way keep the number that they started with.
+define weak hidden void @tvm_bn_pool1_resize(i64 %threads, i64 %spins) nounwind {
+  %possible = call i64 @llvm.smin.i64(i64 %threads, i64 1024)
+  %granted = trunc i64 %possible to i32
+  store atomic i64 %spins, ptr @spins monotonic, align 8
+  store atomic i32 %granted, ptr @threads monotonic, align 4
+  ret void
+}
+
+define weak hidden i32 @tvm_bn_pool1_size() nounwind {
+  %threads = load atomic i32, ptr @threads monotonic, align 4
+  ret i32 %threads
+}
+
+; For a forked child, which inherits no workers, and whose siblings need the cores.
+define weak hidden void @tvm_bn_pool1_forget() nounwind {
+  call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 131072, i1 false)
+  store i32 1, ptr @threads
+  ret void
 }
 
 ; Schedules never ask for a number of tasks, nor for a barrier.
-define internal i32 @launch(ptr %function, ptr %closure, i32 %requested) nounwind {
+define weak hidden i32 @tvm_bn_pool1_run(ptr %function, ptr %closure, i32 %requested) nounwind {
 start:
-  %threads = load i32, ptr @threads
+  %threads = load atomic i32, ptr @threads monotonic, align 4
   %job = alloca %Job
   %numbers = alloca i32, i32 %threads
   %with.threads = insertvalue %Job zeroinitializer, i32 %threads, 0, 1
@@ -95,22 +90,14 @@ collect:
 finish:
   %failed.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %status = load i32, ptr %failed.at
-  %failed = icmp ne i32 %status, 0
-  br i1 %failed, label %failure, label %success
-failure:
-  ; The task's own error stays with the thread that ran it.
-  call void @TVMFFIErrorSetRaisedFromCStr(ptr @kind, ptr @message)
-  ret i32 -1
-success:
-  ret i32 0
+  ret i32 %status
 }
 
 ; Gives 1 if worker `n` was free for the task, or else 0.
 define internal i32 @offer(ptr %job, ptr %numbers, i32 %n, i32 %task) nounwind {
 start:
   %thread = alloca i64
-  %workers = load ptr, ptr @workers
-  %worker = getelementptr %Worker, ptr %workers, i32 %n
+  %worker = getelementptr %Worker, ptr @workers, i32 %n
   %semaphore = getelementptr %Worker, ptr %worker, i32 0, i32 1
   br label %look
 look:
@@ -147,8 +134,7 @@ busy:
 ; Returns once worker `n` holds no task of the job.
 define internal void @collect(ptr %job, i32 %n) nounwind {
 start:
-  %workers = load ptr, ptr @workers
-  %worker = getelementptr %Worker, ptr %workers, i32 %n
+  %worker = getelementptr %Worker, ptr @workers, i32 %n
   %offered = ptrtoint ptr %job to i64
   br label %look
 look:
@@ -174,10 +160,9 @@ done:
 define internal ptr @work(ptr %argument) nounwind {
 start:
   %n = ptrtoint ptr %argument to i32
-  %workers = load ptr, ptr @workers
-  %worker = getelementptr %Worker, ptr %workers, i32 %n
+  %worker = getelementptr %Worker, ptr @workers, i32 %n
   %semaphore = getelementptr %Worker, ptr %worker, i32 0, i32 1
-  %spins = load i64, ptr @spins
+  %spins = load atomic i64, ptr @spins monotonic, align 8
   br label %look
 look:
   %spun = phi i64 [ 0, %start ], [ 0, %open ], [ 0, %run ], [ %spun.next, %spin ], [ 0, %tire ], [ 0, %sleep ]

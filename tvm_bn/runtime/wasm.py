@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..base.errors import Error, format_shape, listing
-from ..base.files import PathLike, replacing
+from ..base.files import PathLike, check_folder, write_together
 from .artifact import Artifact, Description, Port
 
 # The loader checks both.
@@ -39,30 +37,17 @@ def write(artifact: Artifact, path: PathLike) -> None:
         "model.d.mts": _declarations(description).encode(),
         MANIFEST: json.dumps(_manifest(description, binaries)).encode(),
     }
-    _claim(folder, contents)
-    # No file takes its place until all are written. The manifest goes first: it marks the others as ours.
-    with ExitStack() as drafts:
-        for name, content in contents.items():
-            draft = drafts.enter_context(replacing(folder / name))
-            draft.write(content)
-            draft.flush()
-
-
-def _claim(folder: Path, names: Iterable[str]) -> None:
-    try:
-        if folder.exists() and not folder.is_dir():
-            raise Error(f"cannot write {folder}: a model for wasm is a folder, but this is a file")
-        if (taken := [name for name in names if (folder / name).exists()]) and not _holds_model(folder):
-            raise Error(f"cannot write {folder}: it holds {listing(taken)}, but no model saved by tvm_bn")
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+    check_folder(folder)
+    if (taken := [name for name in contents if (folder / name).exists()]) and not _holds_model(folder):
+        raise Error(f"cannot write {folder}: it holds {listing(taken)}, but no model saved by tvm_bn")
+    # The manifest takes its place first: it marks the others as ours.
+    write_together(folder, contents)
 
 
 def _holds_model(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
-    except ValueError:
+    except (OSError, ValueError):
         return False
     return isinstance(manifest, dict) and manifest.get("format") == FORMAT
 

@@ -1,0 +1,37 @@
+"""NEON multiplies a vector by one lane of another, so one load can bring a row's scalars for four steps of a sum."""
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr, TensorLoad
+
+from ...sizes.symbolic import is_one, simplify, substitute
+
+# On a loop of a tile's reduction that has as many steps as a vector has lanes.
+BY_LANE = "tvm_bn.by_lane"
+
+
+def multiply_by_lane(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Expects vectorised, flattened code. Each step takes its lane from an equal load, and LLVM keeps one of them."""
+
+    def unroll(loop: tirx.For) -> tirx.Stmt:
+        if BY_LANE not in loop.annotations:
+            return loop
+        return tirx.stmt_seq(*(_step(loop, lane) for lane in range(int(loop.extent))))
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, unroll)))
+
+
+def _step(loop: tirx.For, lane: int) -> tirx.Stmt:
+    def at(node: Expr, step: int) -> Expr:
+        return substitute(node, {loop.loop_var: tirx.const(step, loop.loop_var.ty.dtype)})
+
+    def spread(node: tirx.Broadcast) -> Expr:
+        if not isinstance(load := node.value, TensorLoad) or str(load.ty.dtype) != "float32":
+            return node
+        first, *others = (at(load.indices[0], step) for step in range(int(loop.extent)))
+        if not all(is_one(simplify(other - first - n)) for n, other in enumerate(others)):
+            return node
+        whole = load.source[tirx.Ramp(first, tirx.const(1, first.ty.dtype), int(loop.extent))]
+        return tirx.Shuffle([whole], [lane] * int(node.lanes))
+
+    return at(tvm_ffi.structural_map(loop.body, (tirx.Broadcast, spread)), lane)

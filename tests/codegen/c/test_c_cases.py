@@ -1,0 +1,99 @@
+"""The table of cases and whole models, exported and run from C."""
+
+import numpy as np
+import pytest
+from cases import BATCHED, CASES, FAILURES, FREE, in_turn
+from from_c import CPUS, needs_qemu, results
+from harness import (
+    OTHER_BATCHES,
+    Case,
+    assert_all_match,
+    normal,
+    published_model,
+    published_models,
+    tf,
+    with_free_sizes,
+)
+from tolerances import Expected
+
+import tvm_bn
+from benchmarks.networks import randomized
+from tvm_bn.runtime import host
+from tvm_bn.tools.subject import Subject
+
+pytestmark = needs_qemu
+
+
+def sometimes(entries, every, name=str):
+    return [pytest.param(x, id=name(x), marks=[pytest.mark.slow] * bool(n % every)) for n, x in enumerate(entries)]
+
+
+def assert_matches_on(cpus, mod, folder, calls, **options):
+    """`calls` are pairs of feeds and expected results."""
+    for architecture in dict.fromkeys(CPUS[cpu][0] for cpu in cpus):
+        tvm_bn.export(mod, folder, architecture, **options)
+        for cpu in (cpu for cpu in cpus if CPUS[cpu][0] == architecture):
+            actual = results(folder, cpu, [feeds for feeds, _ in calls], len(calls[0][1]))
+            for ours, (_, expected) in zip(actual, calls, strict=True):
+                assert_all_match(ours, expected)
+
+
+@pytest.mark.parametrize("case", in_turn(CASES, "aarch64"))
+def test_arm_matches_tensorflow(case, tmp_path):
+    assert_matches_on(["cortex-a53"], case.module(), tmp_path, [(case.feeds(), case.expected())])
+
+
+@pytest.mark.parametrize("case", sometimes(CASES, 53))
+def test_every_x86_matches_tensorflow(case, tmp_path):
+    assert_matches_on(["native", "haswell", "nehalem"], case.module(), tmp_path, [(case.feeds(), case.expected())])
+
+
+@pytest.mark.parametrize("case", sometimes(BATCHED, 17))
+def test_one_build_runs_at_any_batch_size(case, tmp_path):
+    calls = [(feeds, case.expected(feeds)) for feeds in map(case.feeds, OTHER_BATCHES)]
+    assert_matches_on(["neoverse-n1"], case.module(unknown_batch=True), tmp_path, calls)
+
+
+@pytest.mark.parametrize("entry", sometimes(FREE, 7, lambda entry: entry[0]))
+def test_one_build_runs_at_any_size(entry, tmp_path):
+    mod, calls = with_free_sizes(*entry[1:])
+    assert_matches_on(["neoverse-n1"], mod, tmp_path, calls)
+
+
+@pytest.mark.parametrize("entry", sometimes(FAILURES, 4, lambda entry: entry[0].name))
+def test_fails_where_tensorflow_does(entry, tmp_path):
+    case, pattern = entry
+    tvm_bn.export(case.module(unknown_batch=True), tmp_path, "aarch64")
+    with pytest.raises(AssertionError, match=f"the model failed: .*{pattern}"):
+        results(tmp_path, "cortex-a53", [case.feeds()], 0)
+
+
+def test_all_code_reads_one_copy_of_the_weights(tmp_path):
+    """Widths that fill whole lines, that fit one panel, and that need several which overlap; in groups; by Winograd."""
+    generator = np.random.default_rng(0)
+    shapes = [(1, 1, 64, 96), (1, 1, 64, 72), (1, 1, 64, 5), (1, 1, 64, 1003), (1, 1, 32, 280), (1, 3, 64, 512)]
+    filters = [generator.standard_normal(shape, "f") / 8 for shape in [*shapes, (3, 3, 64, 24)]]
+    case = Case("widths", lambda x: [tf.nn.conv2d(x, w, 1, "SAME") for w in filters], (normal(1, 18, 17, 64),))
+    tvm_bn.export(case.module(), tmp_path)
+    for level, features in {"sse2": [], "avx2": ["avx2"], "avx512": ["avx512vl"]}.items():
+        if not host.lacking(features):
+            (actual,) = results(tmp_path, "native", [case.feeds()], len(filters), TVM_BN_INSTRUCTIONS=level)
+            assert_all_match(actual, case.expected())
+    # Winograd's form has up to four times the weights.
+    assert (tmp_path / "libmodel.so").stat().st_size < 1.5 * sum(w.nbytes for w in [*filters, *filters[-1:] * 3])
+
+
+@pytest.mark.parametrize("name", sometimes(published_models() or ["absent"], 100))
+def test_a_published_model_matches_tensorflow_on_every_cpu(name, tmp_path):
+    entry = published_model(name)
+    subject = Subject.of(entry["path"], None, entry["inputs"], entry["outputs"], None, None)
+    # After many layers an element's error follows the whole tensor, so only the bound by its largest value applies.
+    call = dict(enumerate(subject.feeds)), [Expected.of(each, np.inf) for each in subject.oracle()(*subject.feeds)]
+    assert_matches_on(list(CPUS), entry["path"], tmp_path, [call], shape=entry["inputs"], outputs=entry["outputs"])
+
+
+@pytest.mark.slow
+def test_resnet50_matches_tensorflow_on_every_cpu(tmp_path):
+    model, images = randomized("ResNet50")
+    call = {"x": images[:1]}, [Expected.of(np.asarray(model(images[:1])), np.inf)]
+    assert_matches_on(list(CPUS), model, tmp_path, [call])

@@ -1,0 +1,41 @@
+"""The back end for C programs: one library with the model's code for several kinds of CPU, and one set of weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ...base import progress
+from ...base.errors import Error
+from ...runtime import native
+from . import folder, objects, tables
+from .folder import template
+from .levels import Architecture, Build
+
+# Code reaches the weights by a 32-bit offset.
+MAX_WEIGHT_BYTES = 1920 << 20
+
+
+def generate(builds: Sequence[Build], architecture: Architecture, name: str) -> dict[str, bytes]:
+    """The files of an export, by name. `builds` come best first, and their programs share one block of weights."""
+    _, program, description = builds[0]
+    if (size := program.weights.size) > MAX_WEIGHT_BYTES:
+        raise Error(
+            f"a library holds up to {MAX_WEIGHT_BYTES >> 20} MiB of weights, but the model has {size >> 20} MiB"
+        )
+    header = tables.header(template("model.h", name), description, [level for level, _, _ in builds])
+    sources = {each: template(each, name) for each in ("api.c", "pool.c", "pool.h", "processor.h", "sizes.h")}
+    sources |= {"api.h": header, "description.h": tables.source(builds, name)}
+    with TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        for file, text in sources.items():
+            (work / file).write_text(text)
+        program.weights.tofile(work / tables.WEIGHTS_FILE)
+        code = []
+        for level, program, _ in builds:
+            progress.report(f"generating {level.name} code for {len(program.kernels)} kernels")
+            code.append(objects.of_program(program, level, tables.entry_name(name, level), work))
+        progress.report("linking")
+        threads = objects.of_source(native.pool_source(architecture.levels[-1].target, "c"), "threads", work)
+        libraries = objects.libraries(["api.c", *code], ["pool.c", threads], architecture, name, work)
+    texts = {f"{name}.h": header, f"{name}.py": template("model.py", name), "example.c": template("example.c", name)}
+    return libraries | {file: folder.stamped(file, text) for file, text in texts.items()}

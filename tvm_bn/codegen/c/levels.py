@@ -1,0 +1,52 @@
+"""The kinds of CPU for which a library holds code. A new one is a new row, and a test in `runtime/c/processor.h`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tvm.target import Target
+
+from ...lowering.program import Program
+from ...runtime.artifact import Description
+from ...schedules.cpu import CpuScheduler, Machine
+
+
+class Level(NamedTuple):
+    name: str
+    triple: str
+    cpu: str
+    # What `processor.h` must report.
+    needs: str = "0"
+
+    @property
+    def target(self) -> Target:
+        return Target({"kind": "llvm", "mtriple": self.triple, "mcpu": self.cpu})
+
+    @property
+    def scheduler(self) -> CpuScheduler:
+        return CpuScheduler(replace(Machine.of(self.target), shares_weights=True))
+
+
+class Architecture(NamedTuple):
+    triple: str
+    # Best first. Any CPU of the architecture runs the last.
+    levels: list[Level]
+
+
+class Build(NamedTuple):
+    level: Level
+    program: Program
+    description: Description
+
+
+_X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
+ARCHITECTURES = {
+    "x86-64": Architecture(
+        _X86,
+        [
+            Level("avx512", _X86, "skylake-avx512", "AVX512"),
+            Level("avx2", _X86, "haswell", "AVX2"),
+            Level("sse2", _X86, "x86-64"),
+        ],
+    ),
+    "aarch64": Architecture(_ARM, [Level("neon", _ARM, "generic")]),
+}

@@ -1,0 +1,85 @@
+/* A compiled neural network, with its weights. Link libmodel.a and `-lm -pthread`, or libmodel.so.
+ *
+ *     model_context *context = model_new();
+ *     model_tensor inputs[MODEL_INPUTS] = {{pixels, sizeof pixels, 0, NULL}}, outputs[MODEL_OUTPUTS];
+ *     if (model_run(context, inputs, outputs) != MODEL_OK) puts(model_error(context));
+ *     model_free(context);
+ *
+ * No function prints or aborts. Any number of threads may run the model at once, each with a context of its own.
+ *
+ * @PORTS@
+ */
+#ifndef MODEL_H_INCLUDED
+#define MODEL_H_INCLUDED
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { MODEL_INPUTS = @INPUTS@, MODEL_OUTPUTS = @OUTPUTS@ };
+
+typedef enum model_status {
+    MODEL_OK = 0,
+    MODEL_BAD_ARGUMENT = 1, /* A null pointer, or an input of the wrong shape or size. */
+    MODEL_NO_MEMORY = 2,
+    MODEL_FAILED = 3 /* A check in the graph failed, as it would in TensorFlow. */
+} model_status;
+
+/* What an input or an output looks like. */
+typedef struct model_port {
+    const char *name;  /* In UTF-8. */
+    const char *dtype; /* As NumPy names it, such as "float32". A "bool" is one byte, 0 or 1. */
+    size_t element_bytes;
+    int rank;
+    const int64_t *shape; /* -1 stands for a size that may differ from call to call. */
+} model_port;
+
+/* Elements in row-major order, without gaps. */
+typedef struct model_tensor {
+    const void *data; /* Aligned to one element. */
+    size_t bytes;
+    int rank;
+    const int64_t *shape; /* For an input without free sizes this may be NULL, and `rank` is then ignored. */
+} model_tensor;
+
+/* The working memory, the results and the state of one series of calls. One thread may use it at a time. */
+typedef struct model_context model_context;
+
+/* NULL if there is no such index. The result lives as long as the library. */
+const model_port *model_input(int index);
+const model_port *model_output(int index);
+
+/* NULL if memory is short. Passing that on is an error like any other. */
+model_context *model_new(void);
+
+/* Frees the context and its results. NULL is allowed. */
+void model_free(model_context *context);
+
+/* Reads MODEL_INPUTS tensors and fills in MODEL_OUTPUTS. Their memory belongs to the context, and stays valid until
+ * its next call succeeds, so an output may be that call's input. A call that fails changes no output and no state. */
+model_status model_run(model_context *context, const model_tensor *inputs, model_tensor *outputs);
+
+/* Gives the variables that the model keeps between calls, if it has any, their initial values. */
+model_status model_reset(model_context *context);
+
+/* Why the context's last call failed, or "". Never NULL. Valid until the context's next call. */
+const char *model_error(const model_context *context);
+
+/* Which code the context runs: @LEVELS@.
+ * It is the best for this CPU, but no better than the one that the variable TVM_BN_INSTRUCTIONS names. */
+const char *model_instructions(const model_context *context);
+
+/* The number of threads that work on one call, the caller included. A positive `count` sets it first.
+ *
+ * All models in a process share one pool of threads, and so this number. Unless set, it is TVM_NUM_THREADS, or
+ * OMP_NUM_THREADS, or as many cores as the affinity mask and the container's quota allow. After `fork` it is 1 in the
+ * child. Results do not depend on it. */
+int model_threads(int count);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

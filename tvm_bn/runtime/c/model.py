@@ -1,0 +1,107 @@
+"""Run the library beside this file, with NumPy and nothing else: `model.load()(x)`."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+import weakref
+from collections.abc import Mapping
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Error(Exception):
+    """The inputs do not fit, memory is short, or a check in the graph failed."""
+
+
+class Spec(NamedTuple):
+    """`None` in the shape stands for a free size. NumPy has no bfloat16, so that travels as its bits, in uint16."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+
+_SHAPE: list[Any] = [("rank", c_int), ("shape", POINTER(c_int64))]
+
+
+class _Port(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("dtype", c_char_p), ("element_bytes", c_size_t), *_SHAPE)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t), *_SHAPE)
+
+
+class Model:
+    """Threads that share one take turns. To run at once, let each `load` its own."""
+
+    def __init__(self) -> None:
+        # With global symbols, all such libraries in the process share one thread pool.
+        self._library = library = ctypes.CDLL(
+            str(Path(__file__).resolve().with_name("libmodel.so")), ctypes.RTLD_GLOBAL
+        )
+        library.model_input.restype = library.model_output.restype = POINTER(_Port)
+        library.model_new.restype, library.model_error.restype = c_void_p, c_char_p
+        self.inputs, self.outputs = _specs(library.model_input), _specs(library.model_output)
+        self._context, self._turn = c_void_p(library.model_new()), threading.Lock()
+        # Not at exit, when a daemon thread may still be running the model.
+        weakref.finalize(self, library.model_free, self._context).atexit = False
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Returns one array, or a tuple of several."""
+        given = dict(zip((spec.name for spec in self.inputs), positional))  # noqa: B905
+        if len(given) < len(positional) or given.keys() & named:
+            raise Error(f"the model takes {[spec.name for spec in self.inputs]}, once each")
+        outputs = self.run({**given, **named})
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Takes arrays by name, and returns one for each of `outputs`."""
+        if set(inputs) != {spec.name for spec in self.inputs}:
+            raise Error(f"the model takes {[spec.name for spec in self.inputs]}, but got {list(inputs)}")
+        arrays = [_conformed(inputs[spec.name], spec) for spec in self.inputs]
+        tensors = [_Tensor(x.ctypes.data, x.nbytes, x.ndim, (c_int64 * x.ndim)(*x.shape)) for x in arrays]
+        results = (_Tensor * len(self.outputs))()
+        with self._turn:
+            if self._library.model_run(self._context, (_Tensor * len(tensors))(*tensors), results):
+                raise Error(self._library.model_error(self._context).decode(errors="replace"))
+            return list(map(_copied, results, self.outputs))
+
+    def reset(self) -> None:
+        """Give the variables that the model keeps between calls their initial values."""
+        with self._turn:
+            self._library.model_reset(self._context)
+
+
+def load() -> Model:
+    return Model()
+
+
+def _specs(port_at: Any) -> list[Spec]:
+    def spec(port: _Port) -> Spec:
+        shape = tuple(size if size >= 0 else None for size in port.shape[: port.rank])
+        return Spec(port.name.decode(), shape, np.dtype(port.dtype.decode().replace("bfloat16", "uint16")))
+
+    return [spec(each.contents) for each in itertools.takewhile(bool, map(port_at, itertools.count()))]
+
+
+def _conformed(value: Any, spec: Spec) -> np.ndarray:
+    """Floats are cast to other floats, and integers to any type that holds them."""
+    array = np.asarray(value)
+    if array.dtype.name == "bfloat16":
+        array = array.view(np.uint16) if spec.dtype == np.uint16 else array.astype(np.float32)
+    is_exact = array.dtype.kind in "biu" and np.array_equal(array.astype(spec.dtype, copy=False), array)
+    if not is_exact and not array.dtype.kind == spec.dtype.kind == "f":
+        raise Error(f"input {spec.name!r} must have dtype {spec.dtype}, but has {array.dtype}")
+    return np.require(array, spec.dtype, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _copied(tensor: _Tensor, spec: Spec) -> np.ndarray:
+    array = np.empty(tensor.shape[: tensor.rank], spec.dtype)
+    ctypes.memmove(array.ctypes.data, tensor.data, tensor.bytes)
+    return array
