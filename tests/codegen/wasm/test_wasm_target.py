@@ -142,7 +142,7 @@ def test_a_failed_save_leaves_the_earlier_model(tmp_path):
 
 def test_a_file_is_no_folder(tmp_path):
     (tmp_path / "web").write_text("mine")
-    with pytest.raises(tvm_bn.Error, match="a model for wasm is a folder, but this is a file"):
+    with pytest.raises(tvm_bn.Error, match="must be a folder, but this is a file"):
         scaling(2).save(tmp_path / "web")
 
 
