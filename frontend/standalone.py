@@ -14,13 +14,15 @@ from .graph import CONTROL, Graph, Ref
 from .interface import Interface, dtype_of
 from .quiet import tf
 from .schema import NodeDef
-from .source import VARIABLES, Source
+from .source import VARIABLES, Lite, Source
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 
 
 def standalone(source: Source, interface: Interface) -> Any:
     """What the outputs need, with variables and pinned tensors as constants, and without updates to variables."""
+    if isinstance(source.origin, Lite):
+        raise Error("a .tflite file cannot be written as a GraphDef; its batch norms are folded already")
     graph = source.graph
     updating = graph.descendants(name for name, node in graph.nodes.items() if node.op in ASSIGNMENTS)
     result = tf.compat.v1.GraphDef(versions=source.graph_def.versions, node=graph.nodes.values())

@@ -40,6 +40,13 @@ class IntegerConv:
     def is_depthwise(self) -> bool:
         return self.conv.is_depthwise and not self.conv.is_pointwise
 
+    @property
+    def run(self) -> int:
+        """How many of the codes that a result reads lie side by side."""
+        conv = self.conv
+        spans_taps = bool(conv.window) and conv.groups == 1 and conv.window[-1].dilation == 1
+        return conv.channels * conv.window[-1].taps if spans_taps else conv.channels // conv.groups
+
     def like_float(self, dot: Dot | None) -> Conv:
         """The convolution with as many steps and vectors, by which to size the tile."""
         conv = self.conv
@@ -71,7 +78,7 @@ class Plan:
             grouped = _lengthened(weights, 0, count * lines, fill).reshape(count, lines, *weights.shape[1:])
             words = np.moveaxis(_lengthened(grouped, 1, self._depth, fill), 1, -1)
         else:
-            runs = weights.reshape(conv.window[0].taps if conv.window else 1, -1, self._run, conv.features)
+            runs = weights.reshape(conv.window[0].taps if conv.window else 1, -1, self.layer.run, conv.features)
             runs = _lengthened(runs, 2, self._words * self._depth, fill)
             words = np.moveaxis(runs.reshape(*runs.shape[:2], self._words, self._depth, -1), 3, -1)
         joined = np.ascontiguousarray(words).view(f"int{8 * self._depth}")[..., 0]
@@ -97,7 +104,7 @@ class Plan:
     def _dense(self, x: te.Tensor, conv: Conv, steps: Sequence[Expr]) -> Callable[[Position, Expr], Expr]:
         """Each line of the image is read as one vector, so that a word may span taps."""
         line, tap, word = steps
-        slack = self._words * self._depth - self._run
+        slack = self._words * self._depth - self.layer.run
         is_foreign = self.dot is not None and self.dot.operand != conv.dtype
         if slack or is_foreign or any(axis.is_padded for axis in conv.window):
             x, conv = self._copied(x, conv, slack)
@@ -186,15 +193,8 @@ class Plan:
         return 1 if self.layer.is_depthwise else self.layer.conv.groups
 
     @property
-    def _run(self) -> int:
-        """How many of the codes that a result reads lie side by side."""
-        conv = self.layer.conv
-        spans_taps = bool(conv.window) and conv.groups == 1 and conv.window[-1].dilation == 1
-        return conv.channels * conv.window[-1].taps if spans_taps else conv.channels // conv.groups
-
-    @property
     def _words(self) -> int:
-        return math.ceil(self._run / self._depth)
+        return math.ceil(self.layer.run / self._depth)
 
     @property
     def _line_groups(self) -> tuple[int, int]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .flatbuffer import Unsupported
-from .nodes import Value, clipped, dequantized, op, ops, quantized, scan
+from .nodes import Value, clipped, dequantized, op, ops, scan
 from .operators import activation, operator
-from .subgraphs import Subgraph
+from .subgraphs import Subgraph, stored
 
 # What layer normalisation adds to the variance.
 _EPSILON = 1e-8
@@ -27,20 +27,18 @@ class Lstm:
 
     def run(self, xs: Value, subgraph: Subgraph) -> Value:
         """`xs` is `(time, batch, features)`. Without weights for the input gate, it is 1 less the forget gate."""
-        given = dict(zip(_PARAMETERS, self.parameters, strict=False))
-        named = {name: _real(each) for name, each in given.items() if each is not None}
-        gates = [gate for gate in _GATES if f"{gate} weights" in named]
-        weights, named["recurrent"] = (
-            op("ConcatV2", [named.pop(f"{gate} {kind}") for gate in gates], 0) for kind in ("weights", "recurrent")
-        )
+        given = {name: each for name, each in zip(_PARAMETERS, self.parameters, strict=False) if each is not None}
+        gates = [gate for gate in _GATES if f"{gate} weights" in given]
+        weights = op("ConcatV2", [_real(given.pop(f"{gate} weights")) for gate in gates], 0)
 
         def step(x: Value, state: list[Value], fixed: list[Value]) -> list[Value]:
-            return self._step(x, state[0], state[1], gates, dict(zip(named, fixed, strict=True)))
+            return self._step(x, state[0], state[1], gates, dict(zip(given, fixed, strict=True)))
 
-        return _recur(step, _times(xs, weights), self.state, list(named.values()), subgraph)
+        return _recur(step, _times(xs, weights), self.state, list(given.values()), subgraph)
 
     def _step(self, x: Value, output: Value, cell: Value, gates: list[str], named: dict[str, Value]) -> list[Value]:
-        parts = ops("Split", 1, x + _times(output, named["recurrent"]), num_split=len(gates))
+        recurrent = op("ConcatV2", [named[f"{gate} recurrent"] for gate in gates], 0)
+        parts = ops("Split", 1, x + _times(output, recurrent), num_split=len(gates))
 
         def total(gate: str, seen: Value) -> Value:
             y = parts[gates.index(gate)]
@@ -72,7 +70,7 @@ _PARAMETERS = (
 
 
 def _real(x: Value) -> Value:
-    """Here a bias has a scale of its own."""
+    """Here even a bias has a scale of its own."""
     return dequantized(x, grid) if "int" in x.dtype and (grid := x.tensor.grid) else x
 
 
@@ -87,27 +85,33 @@ def _limited(x: Value, limit: float) -> Value:
 def _recur(
     step: Callable[..., list[Value]], xs: Value, state: Sequence[Value], fixed: Sequence[Value], subgraph: Subgraph
 ) -> Value:
-    """As `scan`, with the state rounded as its tensors hold it, and left in them."""
+    """As `scan`, of real numbers. The state is held as its tensors hold it, and left in them."""
 
-    def rounded(x: Value, like: Value) -> Value:
-        grid = like.tensor.grid
-        return dequantized(quantized(x, grid, like.tensor.dtype), grid) if grid else x
+    def on_codes(x: Value, before: list[Value], inner: list[Value]) -> list[Value]:
+        """Weights enter the loop as codes, and so stay small."""
+        real = [
+            _real(replace(each, declared=like.tensor))
+            for each, like in zip([*before, *inner], [*state, *fixed], strict=True)
+        ]
+        after = step(x, real[: len(state)], real[len(state) :])
+        return [stored(each, like.tensor) for each, like in zip(after, state, strict=True)]
 
     xs = op("EnsureShape", xs, shape=[None, state[0].tensor.shape[0], None])
-    ys, last = scan(lambda *arguments: list(map(rounded, step(*arguments), state)), xs, state, fixed)
+    ys, last = scan(on_codes, xs, state, fixed)
     for variable, value in zip(state, last, strict=True):
         subgraph.update(variable, value)
-    return ys
+    return _real(replace(ys, declared=state[0].tensor))
 
 
 def _over_time(run: Callable[[Value], Value], x: Value, time_major: bool | None) -> Value:
     """With `None`, `x` is a single step."""
+    x = _real(x)
     if time_major is None:
         return op("Squeeze", run(op("ExpandDims", x, 0)), squeeze_dims=[0])
     return run(x) if time_major else op("Transpose", run(op("Transpose", x, [1, 0, 2])), [1, 0, 2])
 
 
-@operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+@operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", on_codes=True)
 def lstm(
     x: Value,
     *operands: Any,
@@ -124,7 +128,7 @@ def lstm(
     return _over_time(lambda xs: layer.run(xs, subgraph), x, time_major)
 
 
-@operator("BIDIRECTIONAL_SEQUENCE_LSTM")
+@operator("BIDIRECTIONAL_SEQUENCE_LSTM", on_codes=True)
 def bidirectional_lstm(
     x: Value,
     *operands: Any,
@@ -148,7 +152,7 @@ def bidirectional_lstm(
     return [op("ConcatV2", ys, 2)] if merge_outputs else ys
 
 
-@operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
+@operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", on_codes=True)
 def simple_recurrence(
     x: Value,
     weights: Value,
@@ -164,5 +168,7 @@ def simple_recurrence(
         return [activation(fused_activation_function)(x + _times(state[0], fixed[0]))]
 
     return _over_time(
-        lambda xs: _recur(step, _times(xs, weights) + bias, [hidden], [recurrent], subgraph), x, time_major
+        lambda xs: _recur(step, _times(xs, _real(weights)) + _real(bias), [hidden], [recurrent], subgraph),
+        x,
+        time_major,
     )

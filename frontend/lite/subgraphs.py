@@ -120,11 +120,11 @@ class Subgraph:
         return outputs
 
     def update(self, state: Value, value: Value) -> None:
-        """Give a variable tensor its real value for the next call."""
+        """Give a variable tensor its value for the next call."""
         if not state.tensor.entry.isVariable:
             raise Unsupported("with a state that is no variable")
         index = next(n for n, each in enumerate(self.tensors) if each is state.tensor)
-        self.in_turn("AssignVariableOp", self.handles[self._index, index], _stored(value, state.tensor))
+        self.in_turn("AssignVariableOp", self.handles[self._index, index], value)
 
     def _read(self, index: int) -> Value:
         tensor = self.tensors[index]
@@ -167,7 +167,7 @@ class Subgraph:
             raise Unsupported(f"with {len(declared)} results")
         if FUSED_ACTIVATION in options and FUSED_ACTIVATION not in translation.keywords:
             results = list(map(activation(options[FUSED_ACTIVATION]), results))
-        return list(map(_stored, results, declared))
+        return list(map(stored, results, declared))
 
 
 def _real(x: Value) -> Value:
@@ -175,7 +175,7 @@ def _real(x: Value) -> Value:
     return dequantized(x, grid) if grid and x.dtype in CODES else x
 
 
-def _stored(x: Value, tensor: Tensor) -> Value:
+def stored(x: Value, tensor: Tensor) -> Value:
     if x.dtype == tensor.dtype:
         return x
     if x.dtype != "float32" or tensor.dtype not in CODES or (grid := tensor.grid) is None or not grid.scale.all():

@@ -32,7 +32,7 @@ class CpuScheduler:
 
     def integer_plan(self, layer: IntegerConv) -> Plan:
         dot = next(filter(layer.fits, self.machine.dots), None)
-        machine = replace(self.machine, registers=self.machine.registers - (dot is not None and not dot.accumulates))
+        machine = tile_sizes.for_integers(self.machine, layer, dot)
         return Plan(layer, dot, replace(self, machine=machine).conv_tile(layer.like_float(dot)))
 
     def winograd(self, conv: Conv) -> Winograd | Declined | None:

@@ -79,6 +79,9 @@ def _packed(stores: Sequence[tirx.BufferStore], lanes: int) -> list[tirx.Stmt]:
     mixed = tirx.reinterpret(words, tirx.call_llvm_pure_intrin(f"{dtype}x{4 * lanes}", narrow, *halves))
     # Packs work within each 128 bits, which so hold four bytes of each vector.
     ordered = tirx.Shuffle([mixed], [4 * part + n for n in range(4) for part in range(lanes // 4)])
+    # Without a fence, LLVM would shuffle once more for each piece.
+    floats = f"float32x{lanes}"
+    ordered = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, ordered))
     whole = Var("packed", f"{dtype}x{4 * lanes}")
     pieces = [
         tirx.BufferStore(store.buffer, tirx.Shuffle([whole], list(range(n * lanes, (n + 1) * lanes))), store.indices)

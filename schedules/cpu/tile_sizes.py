@@ -1,12 +1,15 @@
 """The size of a register tile, from the shape and the register file."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from ...base.declines import Declined
 from ...sizes.symbolic import Extent, ceil_div, product, round_up, smallest, typical
 from .. import winograd
 from ..conv import Conv
+from ..dots import Dot
+from ..integer_conv import IntegerConv
 from ..register_tile import Tile
 from ..window import tap_count
 from .machine import Machine
@@ -30,6 +33,8 @@ MIN_BANDS = 4
 # vector through a Winograd transform.
 VECTOR_FETCH_CYCLES = 15
 TRANSFORM_CYCLES = 16
+# LLVM unrolls a loop of this many dot products, and then holds the operands of several steps at once.
+UNROLLED_STEPS = 8
 
 
 def conv_tile(conv: Conv, machine: Machine) -> Tile:
@@ -53,6 +58,16 @@ def _common_panel(width: int) -> int:
         return LINE_COLUMNS
     # The last tile is moved back off the grid of lines, so it must fit in one panel.
     return round_up(width, LINE_COLUMNS) if width <= MAX_VECTORS * LINE_COLUMNS else 3 * LINE_COLUMNS
+
+
+def for_integers(machine: Machine, layer: IntegerConv, dot: Dot | None) -> Machine:
+    """With only the registers that an integer tile may count on."""
+    if dot is None:
+        return machine
+    is_unrolled = dot.accumulates and layer.run <= UNROLLED_STEPS * dot.depth
+    return replace(
+        machine, registers=machine.registers * 2 // 3 if is_unrolled else machine.registers - (not dot.accumulates)
+    )
 
 
 def fastest_winograd(conv: Conv, machine: Machine) -> winograd.Winograd | Declined | None:

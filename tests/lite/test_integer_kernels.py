@@ -6,11 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from guarded import TARGETS, GuardedModel
-from lite_files import Written, by_reference_kernels, random_feeds
+from harness import tf
+from lite_files import Written, by_reference_kernels, converted, random_feeds
 
 import tvm_bn
 from tvm_bn import compiler
 from tvm_bn.codegen import backends
+from tvm_bn.ir.dataflow import bindings
+from tvm_bn.ir.operators import op_name, shape_of
+from tvm_bn.ir.window_operators import INTEGER_CONV
+from tvm_bn.rewrites import rewrite, strides
 from tvm_bn.runtime import host
 from tvm_bn.schedules.dots import DOTS
 
@@ -104,6 +109,16 @@ def free(file):
     file.conv((-1, -1, -1, 16), (1, 3, 3, 16), depthwise=True, zero=0)
 
 
+def block(file):
+    """Only the strided convolutions read the sum."""
+    x = file.codes((-1, 7, 6, 16))
+    file.conv(x, (8, 3, 3, 16), activation=RELU)
+    file.conv(file.graph.outputs.pop(), (16, 1, 1, 8))
+    total = file.apply("ADD", [x, file.graph.outputs.pop()], file.result(), "Add", is_output=False)
+    for features in (8, 24):
+        file.conv(total, (features, 1, 1, 16), stride=2)
+
+
 def written(layers, dtype, folder):
     layers(file := Layers(dtype))
     return file.save(folder / "m.tflite")
@@ -158,6 +173,29 @@ def test_each_cpu_gets_its_instruction(cpu, instruction, tmp_path):
     assert instruction in artifact.code.module.inspect_source("asm")
     if host.architecture_of(triple) == host.architecture() and not host.lacking(host.features_of(target)):
         assert_within_a_step(tvm_bn.Model(artifact).run, path)
+
+
+def test_only_pixels_that_are_read_are_computed(tmp_path, monkeypatch):
+    mod, _ = tvm_bn.from_tensorflow(path := written(block, "int8", tmp_path))
+    values = [each.value for each in bindings(rewrite(mod)["main"].body)]
+    assert [shape_of(each)[1:3] for each in values if op_name(each) == INTEGER_CONV] == [(4, 3)] * 4
+    feeds = random_feeds(path, (2, 7, 6, 16))
+    thinned = GuardedModel(mod).run(feeds)
+    monkeypatch.setattr(strides, "_picking", lambda call: None)
+    for actual, expected in zip(thinned, GuardedModel(mod).run(feeds), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int8"])
+def test_weights_keep_8_bits(mode, tmp_path):
+    shapes = [(3, 3, 64, 64), (2, 2, 64, 64), (64, 256)]
+    taps, spreading, dense = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in shapes)
+
+    def network(x):
+        return tf.nn.conv2d_transpose(tf.nn.conv2d(x, taps, 1, "SAME"), spreading, [1, 16, 16, 64], 2) @ dense
+
+    mod, _ = tvm_bn.from_tensorflow(converted(tmp_path / "m.tflite", network, (1, 8, 8, 64), mode=mode))
+    assert compiler.lowered(mod, backends.resolve("llvm")).weights.size < 1.25 * sum(map(np.prod, shapes))
 
 
 @pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])

@@ -83,6 +83,9 @@ def test_free_sizes_and_cuts(tmp_path):
     model, (x,) = tvm_bn.compile(path), random_feeds(path, (2, 7, 5, 3)).values()
     assert [tuple(each[:2]) for each in model.inputs] == [("x0", (None, None, 5, 3))]
     np.testing.assert_allclose(model(x), function(x), atol=1e-5)
+    assert "LiteRT" in repr(tvm_bn.bench(path))
+    with pytest.raises(tvm_bn.Error, match=r"a \.tflite file cannot be written"):
+        tvm_bn.freeze(path, {"x0": x})
     assert_checks(path, outputs=["inner"])
     assert_checks(path, shape={"inner": (1, 2, 5, 3)})
 

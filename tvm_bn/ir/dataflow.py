@@ -57,7 +57,7 @@ class Dataflow:
     """One function as it stood before the current rule ran."""
 
     def __init__(self, func: relax.Function, builder: relax.BlockBuilder) -> None:
-        self.builder = builder
+        self.builder, self._body = builder, func.body
         self._values = {each.var: each.value for each in bindings(func.body) if isinstance(each, relax.VarBinding)}
         self._uses = count_uses(func.body)
         self._evaluator = Evaluator(self._values.get, exact=True)
@@ -88,6 +88,18 @@ class Dataflow:
 
     def uses(self, expr: Expr) -> int:
         return self._uses[expr] if isinstance(expr, Var) else 0
+
+    def readers_outside_branches(self, var: Var) -> list[Var]:
+        """In program order."""
+        return self._readers.get(var, [])
+
+    @functools.cached_property
+    def _readers(self) -> dict[Var, list[Var]]:
+        readers: dict[Var, list[Var]] = {}
+        for binding in (each for block in self._body.blocks for each in block.bindings):
+            for var in _read(binding.value):
+                readers.setdefault(var, []).append(binding.var)
+        return readers
 
     def constant(self, expr: Expr) -> np.ndarray | None:
         return self._evaluator.number(expr)

@@ -12,16 +12,19 @@ from tvm import relax
 from tvm.ir import Call, Expr, Var
 
 from ..ir.dataflow import Dataflow
-from ..ir.operators import DEQUANTIZE, dtype_of, op_name, shape_of
+from ..ir.operators import DEQUANTIZE, dtype_of, op_name, reshape, shape_of
 from ..ir.quantization import QUANTIZE, DequantizeOp, QuantizeOp, Term
 from ..ir.window_operators import POOL, PoolOp
-from ..sizes.symbolic import same
+from ..schedules.window import Axis, tap_count
+from ..sizes.symbolic import is_static, same
 
 # Each element of the result is one of the first operand's.
 SELECTIONS = tuple(
     f"relax.{name}"
     for name in ("reshape", "permute_dims", "squeeze", "expand_dims", "strided_slice", "take", "flip", "tile")
 )
+# A sum of this many codes fits an int32.
+MAX_AVERAGED = 1 << 15
 # More would only lengthen an epilogue.
 MAX_TERMS = 4
 # A zero point of up to this many steps of the result cancels in float32 to within a hundredth of one.
@@ -45,7 +48,7 @@ def dequantized(expr: Expr, flow: Dataflow) -> DequantizeOp | None:
 def _moved(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """`f(dequantize(codes)) = dequantize(f(codes))`, where `f` picks, pads or averages."""
     name = op_name(call)
-    if name not in (*SELECTIONS, "relax.concat", "relax.nn.pad", POOL):
+    if name not in (*SELECTIONS, "relax.concat", "relax.nn.pad", "relax.mean", POOL):
         return None
     parts = [dequantized(each, flow) for each in (call.args[0].fields if name == "relax.concat" else call.args[:1])]
     grids = {each and (dtype_of(each.codes), float(each.scale), int(each.zero)) for each in parts}
@@ -54,16 +57,30 @@ def _moved(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     if name == "relax.concat":
         moved = relax.op.concat([each.codes for each in parts if each], call.attrs.axis)
     elif name == "relax.nn.pad":
-        if call.attrs.pad_value:
-            return None
-        moved = relax.op.nn.pad(op.codes, list(map(int, call.attrs.pad_width)), call.attrs.pad_mode, int(op.zero))
-    elif name == POOL:
-        if (pool := PoolOp.of(call)).count_padding:
-            return None
-        moved = replace(pool, x=op.codes, kind="max" if pool.kind == "max" else "avg_codes").call()
+        widths = list(map(int, call.attrs.pad_width))
+        moved = None if call.attrs.pad_value else relax.op.nn.pad(op.codes, widths, call.attrs.pad_mode, int(op.zero))
+    elif name in ("relax.mean", POOL):
+        moved = _pooled(call, op.codes)
     else:
         moved = Call(call.op, [op.codes, *call.args[1:]], call.attrs)
-    return replace(op, codes=flow.emit(moved)).call()
+    return None if moved is None else replace(op, codes=flow.emit(moved)).call()
+
+
+def _pooled(call: Call, codes: Expr) -> Expr | None:
+    """The mean of an image is a pool too."""
+    sides = shape_of(codes)[1:-1]
+    if op_name(call) == POOL:
+        pool = replace(PoolOp.of(call), x=codes)
+    elif len(sides) == 2 and is_static(*sides) and list(map(int, call.attrs.axis or ())) == [1, 2]:
+        pool = PoolOp(codes, tuple(Axis(size, size) for size in sides if size), "avg")
+    else:
+        return None
+    if pool.kind == "max":
+        return pool.call()
+    if pool.count_padding or len(pool.window) != len(sides) or tap_count(pool.window) > MAX_AVERAGED:
+        return None
+    averages = replace(pool, kind="avg_codes").call()
+    return averages if op_name(call) == POOL else reshape(averages, shape_of(call))
 
 
 def _unshifted(op: DequantizeOp, flow: Dataflow) -> Expr | None:

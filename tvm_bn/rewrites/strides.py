@@ -1,0 +1,62 @@
+"""Compute only the pixels that are read. In a ResNet, strided 1x1 convolutions skip three in four of a block's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tvm import relax
+from tvm.ir import Call, Expr, Var
+
+from ..ir.dataflow import Dataflow
+from ..ir.operators import op_name, shape_of
+from ..ir.quantization import QUANTIZE, QuantizeOp, Term
+from ..ir.window_operators import INTEGER_CONV, IntegerConvOp
+from ..schedules.window import Axis
+from ..sizes.symbolic import ceil_div, same
+
+# Of the layers before a strided one, how many may take over its strides.
+MAX_DEPTH = 16
+
+
+def hoist_strides(var: Var, call: Call, flow: Dataflow) -> Expr | None:
+    """`pick(f(x)) = f(pick(x))` for an `f` of single pixels, until a wider convolution takes the strides."""
+    if (strides := _picking(call)) is None or flow.call(x := call.args[0], QUANTIZE) is None:
+        return None
+    readers = flow.readers_outside_branches(x)
+    if sum(_picking(flow.value(each)) == strides for each in readers) != flow.uses(x):
+        return None
+    if (first := flow.latest(readers[0])) is not None and not var.same_as(readers[0]):
+        return _pointwise(IntegerConvOp.of(call), first.args[0])
+    return _pointwise(IntegerConvOp.of(call), _thinned(x, flow.latest(x), strides, flow, MAX_DEPTH))
+
+
+def _picking(call: Expr | None) -> tuple[int, ...] | None:
+    """The strides of a convolution that reads single pixels, and not all of them."""
+    window = IntegerConvOp.of(call).window if op_name(call) == INTEGER_CONV else ()
+    picks = all(axis.is_fixed and axis.taps == 1 and not axis.is_padded for axis in window)
+    return tuple(axis.stride for axis in window) if picks and any(axis.stride > 1 for axis in window) else None
+
+
+def _pointwise(op: IntegerConvOp, x: Expr) -> Expr:
+    return replace(op, x=x, window=tuple(Axis(size, 1) for size in shape_of(x)[1:3])).call()
+
+
+def _thinned(x: Expr, call: Expr | None, strides: Sequence[int], flow: Dataflow, depth: int) -> Expr:
+    """Every `strides`-th pixel of `x`. `call` gives `x`, if it may be replaced."""
+
+    def operand(each: Expr) -> Expr:
+        inner = flow.sole_latest(each) if depth else None
+        return _thinned(each, inner, strides, flow, depth - 1)
+
+    if op_name(call) == QUANTIZE:
+        op = QuantizeOp.of(call)
+        if op.offset.ndim <= 1 and all(
+            same(shape_of(term.x), shape_of(x)) and term.gain.ndim <= 1 for term in op.terms
+        ):
+            return flow.emit(replace(op, terms=[Term(operand(term.x), term.gain) for term in op.terms]).call())
+    if op_name(call) == INTEGER_CONV and (conv := IntegerConvOp.of(call)).window:
+        if conv.kernel.is_pointwise and op_name(flow.sole_latest(conv.x)) == QUANTIZE:
+            return flow.emit(_pointwise(conv, operand(conv.x)))
+        pairs = zip(conv.window, strides, strict=True)
+        window = [replace(axis, stride=axis.stride * step, count=ceil_div(axis.outputs, step)) for axis, step in pairs]
+        return flow.emit(replace(conv, window=tuple(window)).call())
+    return flow.emit(relax.op.strided_slice(x, [1, 2], [0, 0], shape_of(x)[1:3], strides))
