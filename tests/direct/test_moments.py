@@ -1,6 +1,7 @@
 """`moments`. The oracle is NumPy in float64."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -38,6 +39,17 @@ def test_a_channel_that_is_not_finite_spoils_no_other():
     x[0, 0, 0, :2] = np.nan, np.inf
     total = tvm_bn.moments(x[:1]) + tvm_bn.moments(x[1:])
     np.testing.assert_array_equal(total.variance, [np.nan] * 2 + [0] * 17)
+
+
+def test_no_copy_in_float64_is_made():
+    x = np.ones((2000, 5, 7, 19), "float32")
+    tvm_bn.moments(x[:1])
+    tracemalloc.start()
+    try:
+        assert tvm_bn.moments(x).count == 2000 * 5 * 7
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_refusals():

@@ -39,6 +39,32 @@ def test_arrays(name, lengths):
     assert_all_match(parts_in("out"), np.split(expected(), np.cumsum(lengths)[:-1]))
 
 
+def test_several_inputs_are_cut_alike_and_a_scalar_is_repeated(capsys):
+    graph, _ = graph_of(lambda a, b, c: tf.identity(a * c + b, "y"), DATA, DATA, np.float32(2), batched=2)
+    Path("three.pb").write_bytes(graph.SerializeToString())
+    for name, value in (("other", -DATA), ("fewer", DATA[:30]), ("scalar", np.float32(3))):
+        np.save(name, value)
+    for first, count in (("x.npy", 10), ("x-*", 1)):
+        assert run("three.pb", first, "--input", "x1=other.npy", "--input", "x2=scalar.npy") == 0
+        assert_matches(np.concatenate(parts := parts_in("out")), DATA * 3 - DATA)
+        assert len(parts) == count
+        shutil.rmtree("out")
+    assert run("three.pb", "x.npy", "--input", "x1=fewer.npy", "--input", "x2=scalar.npy") == 2
+    assert "'x1' has fewer examples" in capsys.readouterr().err
+
+
+def test_a_graph_that_parses_a_lone_record():
+    def parser(record):
+        x = tf.io.parse_single_example(record, {"x0": tf.io.FixedLenFeature(SHAPE, "float32")})["x0"]
+        return tf.identity(tf.reduce_sum(x * x, [0, 1]), "y")
+
+    with tf.Graph().as_default() as graph:
+        parser(tf.compat.v1.placeholder("string", (), "records"))
+    Path("parser.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert main(["run", "parser.pb", "--input", "records=x-*", "--output", "y", "-o", "out/"]) == 0
+    assert_matches(np.concatenate(parts_in("out")), expected())
+
+
 def test_a_graph_that_needs_a_known_batch_size():
     def spectrum(x):
         return tf.identity(tf.transpose(tf.abs(tf.signal.fft(tf.cast(tf.transpose(x), "complex64")))), "y")
@@ -81,6 +107,18 @@ def test_parts_of_another_job_are_refused_before_any_is_written(capsys, change, 
     before = stamps()
     assert (run(*arguments), stamps()) == (2, before)
     assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_other_weights_beside_the_same_graph_file_are_another_model(capsys):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        gain = tf.compat.v1.Variable(1.0)
+        tf.identity(tf.compat.v1.placeholder("float32", (None, *SHAPE), "x0") * gain, "y")
+        saver = tf.compat.v1.train.Saver()
+        for value, status in ((2.0, 0), (2.0, 0), (3.0, 2)):
+            gain.load(value)
+            saver.save(session, "./trained", write_meta_graph=not Path("trained.meta").exists())
+            assert run("trained.meta", "x.npy", "--output", "y") == status
+    assert "made by another model" in capsys.readouterr().err
 
 
 def test_a_model_with_state_is_refused(capsys):

@@ -1,12 +1,12 @@
 """`moments`, and models that give the moments of their outputs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.ir import Expr
 
 from .. import compiler
@@ -14,8 +14,11 @@ from ..base.arrays import is_on_device
 from ..base.moments import Moments
 from ..codegen.backends import BACKENDS
 from ..frontend import batch_norm_rules as rules
-from ..ir.operators import OUTPUT_NAMES, reshape, shape_of, tensor_type
+from ..ir.operators import OPAQUE, OUTPUT_NAMES, shape_of, tensor_type
 from ..runtime.model import Model
+from ..schedules.elementwise import square, subtract
+from ..schedules.reduce import reduce
+from ..schedules.scalars import widen
 from ..sizes.symbolic import index, product, unknown
 from .kernels import MAX_KERNELS
 from .places import place_of
@@ -32,40 +35,45 @@ def moments(x: Any, data_format: str = "NHWC") -> Moments:
     if 0 in given.shape:
         return Moments(0, *np.full((2, given.shape[axis]), np.nan))
     if is_on_device(x):
-        count, *vectors = (each.numpy() for each in _model(given.shape[1:], given.dtype.name, axis, "cuda")(x))
+        count, table = (each.numpy() for each in _model(given.shape[1:], given.dtype.name, axis, "cuda")(x))
     else:
-        count, *vectors = _model(given.shape[1:], given.dtype.name, axis, "llvm")(given)
-    return Moments(count.item(), *vectors)
+        count, table = _model(given.shape[1:], given.dtype.name, axis, "llvm")(given)
+    return Moments(count.item(), *table)
 
 
 def measuring(mod: tvm.IRModule, axes: Sequence[int]) -> tvm.IRModule:
-    """In place of each of its results, whose channels lie along its entry of `axes`: a count, a mean and a variance."""
-    main = mod["main"]
+    """In place of each result, with channels along its entry of `axes`: a count, and a table of mean and variance."""
+    main, builder = mod["main"], relax.BlockBuilder(mod)
     results = main.body.body.fields if isinstance(main.body.body, relax.Tuple) else [main.body.body]
-    measured = [each for x, axis in zip(results, axes, strict=True) for each in _moments(x, axis)]
+    measured = []
+    for x, axis in zip(results, axes, strict=True):
+        count = product(size for n, size in enumerate(shape_of(x)) if n != axis)
+        table = builder.call_te(_mean_and_variance, x, axis, primfunc_name_hint="moments", primfunc_attrs=OPAQUE)
+        measured += [relax.op.shape_to_tensor(relax.ShapeExpr([index(count)])), table]
     body = relax.SeqExpr(main.body.blocks, relax.Tuple(measured))
-    types = relax.TupleType([relax.TensorType(ndim=1, dtype=None)] * len(measured))
-    mod = mod.clone()
+    types = relax.TupleType([relax.TensorType(dtype=None)] * len(measured))
+    mod = builder.get()
     mod["main"] = relax.Function(main.params, body, types, main.is_pure, main.attrs).without_attr(OUTPUT_NAMES)
     return relax.transform.Normalize()(mod)
 
 
-def _moments(x: Expr, axis: int) -> list[Expr]:
+def _mean_and_variance(x: te.Tensor, axis: int) -> te.Tensor:
     """Two reads, in float64: a mean rounded to float32 would spoil the variance of a sum, where it is far from zero."""
-    shape = shape_of(x)
-    others = [each for each in range(len(shape)) if each != axis]
+    others = [each for each in range(x.ndim) if each != axis]
 
-    def average(values: Expr) -> Expr:
+    def average(term: Callable[..., Expr]) -> te.Tensor:
+        values = te.compute(x.shape, term, "terms")
         # Example by example first, so that threads can share the work.
-        for reduced in filter(None, (others[1:], others[:1])):
-            values = relax.op.mean(values, reduced, keepdims=True)
-        return values
+        if others[1:]:
+            values = reduce(values, "mean", others[1:], keepdims=False)
+        return reduce(values, "mean", [int(axis == 0)] * bool(others), keepdims=False)
 
-    # Each read has a cast of its own, which then happens in registers.
-    mean = average(relax.op.astype(x, "float64"))
-    variance = average(relax.op.square(relax.op.subtract(relax.op.astype(x, "float64"), mean)))
-    count = relax.op.shape_to_tensor(relax.ShapeExpr([index(product(shape[each] for each in others))]))
-    return [count, reshape(mean, [shape[axis]]), reshape(variance, [shape[axis]])]
+    def wide(*at: Expr) -> Expr:
+        return widen(x(*at)).astype("float64")
+
+    mean = average(wide)
+    variance = average(lambda *at: square(subtract(wide(*at), mean(at[axis]))))
+    return te.compute((2, x.shape[axis]), lambda row, c: tirx.Select(row == 0, mean(c), variance(c)), "moments")
 
 
 @functools.lru_cache(maxsize=MAX_KERNELS)

@@ -31,8 +31,8 @@ class Job:
     shards: Sequence[Shard]
     # Compiles, if need be, for these shards. It is not called when all are finished.
     model_for: Callable[[Sequence[Shard]], tasks.Runnable]
-    # The weights, where they may lie outside the model's own file.
-    variables: Iterable[np.ndarray] = ()
+    # What tells it from another model with the same main file, such as weights that lie beside that.
+    contents: Callable[[], Iterable[bytes]] = tuple
 
     @classmethod
     def of_compiled(cls, model: Model, inputs: Inputs, batch_size: int | None) -> Job:
@@ -60,8 +60,8 @@ def gather(job: Job, workers: Workers) -> dict[str, np.ndarray]:
 def write_parts(job: Job, workers: Workers, folder: Path, model_files: Sequence[Path], options: object) -> int:
     """Returns how many were finished already. Nothing is written unless all of those come from this very job."""
     digest = hashlib.sha256(repr((list(map(file_digest, model_files)), options)).encode())
-    for value in job.variables:
-        digest.update(value.tobytes())
+    for content in job.contents():
+        digest.update(content)
     parts = Parts(folder.absolute(), digest.hexdigest(), job.outputs)
 
     def for_each(title: str, task: Callable[[Shard], None], shards: Sequence[Shard]) -> None:

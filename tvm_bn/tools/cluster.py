@@ -38,6 +38,9 @@ TASKS_AHEAD = 8
 def connected(cluster: str) -> Iterator[Client]:
     """To the scheduler at this address, or to this many new workers on this machine."""
     with ExitStack() as stack:
+        # Dask logs tracebacks of the very failures that the command reports in one line.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
         if cluster.lstrip("-").isdecimal() and int(cluster) > 0:
             cluster = stack.enter_context(_local_cluster(int(cluster))).scheduler_address
         elif ":" not in cluster:

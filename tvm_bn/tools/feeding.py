@@ -1,6 +1,6 @@
 """Fit a TensorFlow model to the data that a user has, and run it on one batch after another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -144,7 +144,14 @@ def job(
     shards = split(dataset, bulk.chosen_batch_size(batch_size, declared))
     model = AnyBatch(graph, interface, common_target(target, workers))
     outputs = [name for name, _ in interface.outputs]
-    return bulk.Job(outputs, shards, partial(model.ahead, workers), graph.variables.values())
+    return bulk.Job(outputs, shards, partial(model.ahead, workers), partial(_contents, graph))
+
+
+def _contents(source: Source) -> Iterator[bytes]:
+    """Without names, which change from one tracing to the next."""
+    for node in source.graph.nodes.values():
+        yield node.attr["value"].SerializeToString(deterministic=True) if node.op == "Const" else node.op.encode()
+    yield from (value.tobytes() for value in source.variables.values())
 
 
 def run(

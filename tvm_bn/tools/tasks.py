@@ -45,11 +45,11 @@ def moments(model: Runnable, shard: Shard) -> list[Moments]:
 
 
 def measured(model: Runnable, batches: Iterable[Batch]) -> list[Moments]:
-    """The model gives a count, a mean and a variance for each layer."""
+    """The model gives a count, and a table of mean and variance, for each layer."""
 
     def measure(batch: Batch) -> list[Moments]:
         results = model.run(batch)
-        return [Moments(results[n].item(), results[n + 1], results[n + 2]) for n in range(0, len(results), 3)]
+        return [Moments(count.item(), *table) for count, table in zip(results[::2], results[1::2], strict=True)]
 
     return merged(map(measure, batches))
 

@@ -13,6 +13,7 @@ from gpu_support import SM_90, to_device
 from harness import Case, assert_all_match, assert_matches, normal, tf
 
 import tvm_bn
+from tvm_bn.direct import moments
 from tvm_bn.runtime import allocation
 from tvm_bn.runtime.cuda import device_arrays
 from tvm_bn.runtime.cuda import driver as cuda_driver
@@ -154,6 +155,15 @@ def test_direct_calls_in_two_and_three_dimensions(any_gpu, shape, data_format):
 
     x, dy = data(2, *shape)
     assert_all_match(host(both_ways(to_device(x), to_device(dy))), both_ways(x, dy))
+
+
+def test_moments(any_gpu):
+    x = data(5, 6, 7, 10) + np.float32(1e4)
+    try:
+        total = tvm_bn.moments(to_device(x[:2])) + tvm_bn.moments(to_device(x[2:]))
+    finally:
+        moments._model.cache_clear()
+    assert_all_match([total.mean, total.variance], [each(x.astype("float64"), (0, 1, 2)) for each in (np.mean, np.var)])
 
 
 def test_results_are_the_same_every_time_and_in_place(any_gpu):
