@@ -121,6 +121,7 @@ def test_the_default_target_leaves_out_what_a_worker_lacks(client):
     assert_matches(np.concatenate(parts_in("out")), expected())
 
 
+@pytest.mark.slow
 def test_workers_read_records_and_name_a_corrupt_one(client, capsys):
     corrupt("x-4.tfrecord", record=7)
     assert run(client.scheduler.address, inputs="x-*") == 2

@@ -1,5 +1,6 @@
 """`run -o FOLDER/`."""
 
+import shutil
 import tracemalloc
 from pathlib import Path
 
