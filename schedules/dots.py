@@ -101,6 +101,11 @@ def word_at(first: Expr) -> Expr:
     return _word_at(first, tirx.const(0, "int32"))
 
 
+def start_of_word(value: Expr) -> Expr | None:
+    """The operand of `word_at`, if that gave `value`."""
+    return value.args[0] if isinstance(value, Call) and value.op == Op.get("tvm_bn.sealed._word_at") else None
+
+
 @sealed
 def _word_at(first: Expr, example: Expr) -> Expr:
     count = 32 // first.ty.dtype.bits

@@ -12,7 +12,7 @@ from tvm.ir import Expr
 
 from ..sizes.symbolic import at_least, ceil_div, index, plain, product
 from . import dots
-from .conv import MATERIALIZE, Conv, pack_constant
+from .conv import MATERIALIZE, Conv, pack_constant, packed_place
 from .dots import Dot
 from .elementwise import divide
 from .pool import covered
@@ -82,7 +82,7 @@ class Plan:
             runs = _lengthened(runs, 2, self._words * self._depth, fill)
             words = np.moveaxis(runs.reshape(*runs.shape[:2], self._words, self._depth, -1), 3, -1)
         joined = np.ascontiguousarray(words).view(f"int{8 * self._depth}")[..., 0]
-        return pack_constant(joined, Conv((0,), (), conv.features, self._column_groups, conv.dtype), self.tile)
+        return pack_constant(joined, self._columns, self.tile)
 
     def convolve(self, x: te.Tensor, packed: te.Tensor, window: tuple[Axis, ...]) -> te.Tensor:
         # Unknown sizes have variables of their own in each function.
@@ -91,14 +91,15 @@ class Plan:
         term = (self._depthwise if self.layer.is_depthwise else self._dense)(x, conv, steps)
 
         def accumulate(at: Position) -> Expr:
-            weights = packed(at.block, *steps, at.lane)
+            panel, lane = packed_place(at, self._columns, self.tile)
+            weights = packed(panel, *steps, lane)
             if self._depth == 2:
                 weights = dots.widened(weights, self.layer.weights_zero)
             elif self._depth == 1:
                 weights = weights.astype("int32") - self.layer.weights_zero
             return te.sum(term(at, weights), axis=steps)
 
-        layout = {"row_axes": len(conv.shape) - 1 if conv.is_pointwise else 1, "groups": self._column_groups}
+        layout = {"row_axes": len(conv.shape) - 1 if conv.is_pointwise else 1, "groups": self._columns.groups}
         return tiled("conv", conv.result_shape, self.tile, accumulate, lambda total, indices: total, **layout)
 
     def _dense(self, x: te.Tensor, conv: Conv, steps: Sequence[Expr]) -> Callable[[Position, Expr], Expr]:
@@ -189,8 +190,10 @@ class Plan:
         return self.dot.depth if self.dot else 1
 
     @property
-    def _column_groups(self) -> int:
-        return 1 if self.layer.is_depthwise else self.layer.conv.groups
+    def _columns(self) -> Conv:
+        """All that packing needs to know: the features, in the groups that no tile straddles."""
+        conv = self.layer.conv
+        return Conv((0,), (), conv.features, 1 if self.layer.is_depthwise else conv.groups, conv.dtype)
 
     @property
     def _words(self) -> int:

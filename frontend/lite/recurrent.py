@@ -52,6 +52,7 @@ class Lstm:
         kept = op("Sigmoid", total("forget", cell))
         taken = op("Sigmoid", total("input", cell)) if "input" in gates else op("Sub", 1, kept)
         cell = _limited(kept * cell + taken * self.activate(total("cell", cell)), self.cell_clip)
+        cell = _real(replace(stored(cell, self.state[1].tensor), declared=self.state[1].tensor))
         output = op("Sigmoid", total("output", cell)) * self.activate(cell)
         if projection := named.get("projection"):
             output, bias = _times(output, projection), named.get("projection bias")

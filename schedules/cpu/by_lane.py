@@ -4,7 +4,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Expr, TensorLoad
 
-from ...sizes.symbolic import is_one, simplify, substitute
+from ...sizes.symbolic import is_zero, simplify, substitute
+from ..dots import start_of_word
 
 # On a loop of a tile's reduction that has as many steps as a vector has lanes.
 BY_LANE = "tvm_bn.by_lane"
@@ -26,12 +27,15 @@ def _step(loop: tirx.For, lane: int) -> tirx.Stmt:
         return substitute(node, {loop.loop_var: tirx.const(step, loop.loop_var.ty.dtype)})
 
     def spread(node: tirx.Broadcast) -> Expr:
-        if not isinstance(load := node.value, TensorLoad) or str(load.ty.dtype) != "float32":
+        load = node.value if (word := start_of_word(node.value)) is None else word
+        if not isinstance(load, TensorLoad) or (word is None and str(load.ty.dtype) != "float32"):
             return node
-        first, *others = (at(load.indices[0], step) for step in range(int(loop.extent)))
-        if not all(is_one(simplify(other - first - n)) for n, other in enumerate(others)):
+        steps, width = int(loop.extent), 32 // load.ty.dtype.bits
+        first, *others = (at(load.indices[0], step) for step in range(steps))
+        if not all(is_zero(simplify(other - first - n * width)) for n, other in enumerate(others, 1)):
             return node
-        whole = load.source[tirx.Ramp(first, tirx.const(1, first.ty.dtype), int(loop.extent))]
+        elements = load.source[tirx.Ramp(first, tirx.const(1, first.ty.dtype), steps * width)]
+        whole = elements if word is None else tirx.reinterpret(f"int32x{steps}", elements)
         return tirx.Shuffle([whole], [lane] * int(node.lanes))
 
     return at(tvm_ffi.structural_map(loop.body, (tirx.Broadcast, spread)), lane)

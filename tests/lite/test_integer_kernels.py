@@ -1,6 +1,8 @@
 """Each 8-bit layer is within one step of LiteRT's reference kernels, with every dot-product instruction."""
 
+import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,11 @@ from tvm_bn.rewrites import rewrite, strides
 from tvm_bn.runtime import host
 from tvm_bn.schedules.dots import DOTS
 
-sys.path += [str(Path(__file__).parents[1] / "codegen" / name) for name in ("cuda", "wasm")]
+sys.path += [str(Path(__file__).parents[1] / "codegen" / name) for name in ("c", "cuda", "wasm")]
+
+import from_c
+from gpu_support import SM_90
+from javascript import needs_toolchain, run_in_node
 
 SAME, VALID = 0, 1
 RELU, RELU6 = 1, 3
@@ -65,7 +71,7 @@ class Layers(Written):
 
 def common(file):
     file.conv((1, 9, 11, 3), (20, 3, 3, 3), stride=2, activation=RELU6)
-    file.conv((2, 3, 5, 24), (70, 1, 1, 24), activation=RELU)
+    file.conv((2, 3, 5, 48), (70, 1, 1, 48), activation=RELU)
     file.conv((1, 5, 11, 20), (1, 3, 3, 20), depthwise=True)
     file.conv(file.padded((1, 6, 7, 16), zero=0), (1, 5, 5, 16), stride=2, padding=VALID, depthwise=True)
     file.apply("FULLY_CONNECTED", [file.codes((3, 37)), *file.filter((10, 37), 0)], file.result(), "FullyConnected")
@@ -157,12 +163,12 @@ def test_free_sizes(target, tmp_path):
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
     [
-        ("cascadelake", "vpdpbusd"),
+        slow("cascadelake", "vpdpbusd"),
         slow("alderlake", "{vex}\tvpdpbusd"),
         slow("skylake-avx512", "vpmaddwd"),
         slow("sandybridge", "vpmaddwd"),
         slow("x86-64", "pmaddwd"),
-        ("neoverse-n1", "sdot"),
+        ("neoverse-n1", r"sdot.*4b\[3\]"),
         slow("cortex-a53", "mla"),
     ],
 )
@@ -170,9 +176,29 @@ def test_each_cpu_gets_its_instruction(cpu, instruction, tmp_path):
     triple = "aarch64-linux-gnu" if cpu.startswith(("neoverse", "cortex")) else "x86_64-linux-gnu"
     target, path = backends.resolve({"kind": "llvm", "mtriple": triple, "mcpu": cpu}), written(common, "int8", tmp_path)
     artifact = compiler.build(tvm_bn.from_tensorflow(path)[0], target)
-    assert instruction in artifact.code.module.inspect_source("asm")
+    assert re.search(instruction, artifact.code.module.inspect_source("asm"))
     if host.architecture_of(triple) == host.architecture() and not host.lacking(host.features_of(target)):
         assert_within_a_step(tvm_bn.Model(artifact).run, path)
+
+
+@pytest.mark.parametrize(
+    ("layers", "dtype", "levels"),
+    [
+        (common, "int8", {"neoverse-n1": "dotprod", "cortex-a53": "neon"}),
+        slow(common, "uint8", {"neoverse-n1": "dotprod"}),
+        slow(rare, "int8", {"neoverse-n1": "dotprod", "cortex-a53": "neon"}),
+        slow(common, "int8", {"native": None, "haswell": "avx2", "nehalem": "sse2"}),
+        slow(rare, "int8", {"native": None, "haswell": "avx2"}),
+    ],
+)
+@from_c.needs_qemu
+def test_exports(layers, dtype, levels, tmp_path):
+    path = written(layers, dtype, tmp_path)
+    tvm_bn.export(path, tmp_path / "c", from_c.CPUS[next(iter(levels))][0])
+    outputs = len(by_reference_kernels(path, random_feeds(path)))
+    for cpu, level in levels.items():
+        run = partial(from_c.results, tmp_path / "c", cpu, outputs=outputs, level=level)
+        assert_within_a_step(lambda feeds, run=run: run([feeds])[0], path)
 
 
 def test_only_pixels_that_are_read_are_computed(tmp_path, monkeypatch):
@@ -199,11 +225,8 @@ def test_weights_keep_8_bits(mode, tmp_path):
 
 
 @pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])
+@needs_toolchain
 def test_wasm(layers, tmp_path):
-    from javascript import needs_toolchain, run_in_node
-
-    if needs_toolchain.args[0]:
-        pytest.skip(needs_toolchain.kwargs["reason"])
     model = tvm_bn.compile(path := written(layers, "int8", tmp_path), "wasm")
     assert (DOTS[-1].intrinsic in model.source()) == (layers is not others)
     assert_within_a_step(lambda feeds: run_in_node(model, tmp_path, feeds)[0], path)
@@ -211,7 +234,6 @@ def test_wasm(layers, tmp_path):
 
 @pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])
 def test_gpu_schedules_through_opencl(layers, tmp_path):
-    from gpu_support import SM_90
     from opencl_runner import OpenClModel
 
     path = written(layers, "uint8", tmp_path)

@@ -45,7 +45,7 @@ def export(
     architecture = ARCHITECTURES[target]
     with progress.shown(), as_refusal(architecture.levels[0].target):
         progress.report("rewriting")
-        rewritten = rewrite(mod)
+        architecture = architecture.suited_to(rewritten := rewrite(mod))
         programs = [lower(rewritten, level.scheduler) for level in architecture.levels]
         memory.share_weights(programs)
         first, offsets = state.with_initial_values(programs[0], mod["main"])

@@ -53,6 +53,10 @@ def functions(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]
     return [(name, func) for name, func in mod.functions_items() if isinstance(func, relax.Function)]
 
 
+def calls(mod: tvm.IRModule, name: str) -> bool:
+    return any(op_name(each.value) == name for _, func in functions(mod) for each in bindings(func.body))
+
+
 class Dataflow:
     """One function as it stood before the current rule ran."""
 

@@ -4,7 +4,7 @@ import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, Var
 
-from ..ir.dataflow import Dataflow, apply, bindings, functions, tidy
+from ..ir.dataflow import Dataflow, apply, calls, tidy
 from ..ir.folding import constant
 from ..ir.operators import DEQUANTIZE, dtype_of, has_shape, op_name, shape_of
 from ..sizes.symbolic import is_zero
@@ -31,7 +31,7 @@ def optimize(mod: tvm.IRModule) -> tvm.IRModule:
         layouts.sink_transposes,
         convolutions.absorb_padding,
     )
-    if any(op_name(each.value) == DEQUANTIZE for _, func in functions(mod) for each in bindings(func.body)):
+    if calls(mod, DEQUANTIZE):
         # Before folding, which would turn quantised weights into floats.
         mod = apply(mod, codes.keep_codes, convolutions.split_phases, integer_layers.integer_layers, codes.keep_codes)
         mod = apply(mod, strides.hoist_strides)

@@ -55,9 +55,9 @@ def _caller(architecture):
     return kept
 
 
-def results(folder, cpu, calls, outputs, **settings):
+def results(folder, cpu, calls, outputs, level=None, **settings):
     """The `outputs` arrays of each call, whose feeds are in the order of the inputs."""
-    architecture, emulator, level = CPUS[cpu]
+    architecture, emulator, usual = CPUS[cpu]
     files = []
     for number, feeds in enumerate(calls):
         for position, x in enumerate(feeds.values()):
@@ -65,7 +65,7 @@ def results(folder, cpu, calls, outputs, **settings):
             files.append(path)
         files += [folder / f"out_{number}_{position}.npy" for position in range(outputs)]
     done = run(*emulator, Path(_caller(architecture).name, "calls"), *files, LD_LIBRARY_PATH=str(folder), **settings)
-    assert done.stdout.startswith(level or settings.get("TVM_BN_INSTRUCTIONS", ""))
+    assert done.stdout.startswith(level or usual or settings.get("TVM_BN_INSTRUCTIONS", ""))
 
     def read(path):
         return y.view(BFLOAT16) if (y := np.load(path)).dtype.kind == "V" else y

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import tvm
 from tvm.target import Target
 
+from ...ir.dataflow import calls
+from ...ir.window_operators import INTEGER_CONV
 from ...lowering.program import Program
 from ...runtime.artifact import Description
 from ...schedules.cpu import CpuScheduler, Machine
@@ -16,10 +19,13 @@ class Level(NamedTuple):
     cpu: str
     # What `processor.h` must report.
     needs: str = "0"
+    # What it adds to `cpu` for 8-bit dot products. Only a model with integer layers gets such a level.
+    extension: str | None = None
 
     @property
     def target(self) -> Target:
-        return Target({"kind": "llvm", "mtriple": self.triple, "mcpu": self.cpu})
+        extensions = {"mattr": [f"+{self.extension}"]} if self.extension else {}
+        return Target({"kind": "llvm", "mtriple": self.triple, "mcpu": self.cpu, **extensions})
 
     @property
     def scheduler(self) -> CpuScheduler:
@@ -30,6 +36,10 @@ class Architecture(NamedTuple):
     triple: str
     # Best first. Any CPU of the architecture runs the last.
     levels: list[Level]
+
+    def suited_to(self, rewritten: tvm.IRModule) -> "Architecture":
+        is_integer = calls(rewritten, INTEGER_CONV)
+        return self._replace(levels=[level for level in self.levels if is_integer or not level.extension])
 
 
 class Build(NamedTuple):
@@ -43,10 +53,13 @@ ARCHITECTURES = {
     "x86-64": Architecture(
         _X86,
         [
+            Level("vnni", _X86, "skylake-avx512", "AVX512_VNNI", "avx512vnni"),
             Level("avx512", _X86, "skylake-avx512", "AVX512"),
             Level("avx2", _X86, "haswell", "AVX2"),
             Level("sse2", _X86, "x86-64"),
         ],
     ),
-    "aarch64": Architecture(_ARM, [Level("neon", _ARM, "generic")]),
+    "aarch64": Architecture(
+        _ARM, [Level("dotprod", _ARM, "generic", "DOT_PRODUCT", "dotprod"), Level("neon", _ARM, "generic")]
+    ),
 }
