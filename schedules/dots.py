@@ -92,6 +92,8 @@ def _instruction(dot: Dot, activations: Expr, weights: Expr, total: Expr) -> Exp
     factors = [
         tirx.reinterpret(f"int{32 // dot.depth}x{dot.lanes * dot.depth}", each) for each in (activations, weights)
     ]
+    # x86 takes the unsigned side first, and Arm can take its second from one lane.
+    factors = factors if dot.operand == "uint8" else factors[::-1]
     call = partial(tirx.call_llvm_pure_intrin, f"int32x{dot.lanes}", dot.intrinsic)
     return call(total, *factors) if dot.accumulates else tirx.Add(total, call(*factors))
 

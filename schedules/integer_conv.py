@@ -33,12 +33,8 @@ class IntegerConv:
 
     def fits(self, dot: Dot) -> bool:
         """A weight less its zero point has nine bits. Lanes of a depthwise layer must read neighbouring channels."""
-        is_multiplied = self.is_depthwise and self.conv.features != self.conv.channels
+        is_multiplied = self.conv.is_depthwise and self.conv.features != self.conv.channels
         return (dot.operand == "int16" or not self.weights_zero) and not is_multiplied
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.conv.is_depthwise and not self.conv.is_pointwise
 
     @property
     def run(self) -> int:
@@ -50,7 +46,7 @@ class IntegerConv:
     def like_float(self, dot: Dot | None) -> Conv:
         """The convolution with as many steps and vectors, by which to size the tile."""
         conv = self.conv
-        if self.is_depthwise:
+        if self.conv.is_depthwise:
             return conv
         words = ceil_div(conv.channels // conv.groups, dot.depth if dot else 1)
         return Conv((*conv.shape[:-1], words), conv.window, conv.features // conv.groups, 1, "float32")
@@ -73,7 +69,7 @@ class Plan:
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """From int8 as `(*taps, channel, feature)`, to `(block, *steps, lane)` of each word's weights."""
         conv, fill = self.layer.conv, self.layer.weights_zero
-        if self.layer.is_depthwise:
+        if self.layer.conv.is_depthwise:
             count, lines = self._line_groups
             grouped = _lengthened(weights, 0, count * lines, fill).reshape(count, lines, *weights.shape[1:])
             words = np.moveaxis(_lengthened(grouped, 1, self._depth, fill), 1, -1)
@@ -88,7 +84,7 @@ class Plan:
         # Unknown sizes have variables of their own in each function.
         conv = replace(self.layer.conv, shape=plain(x.shape), window=window)
         steps = [te.reduce_axis((0, size), f"step{n}") for n, size in enumerate(list(packed.shape)[1:-1])]
-        term = (self._depthwise if self.layer.is_depthwise else self._dense)(x, conv, steps)
+        term = (self._depthwise if self.layer.conv.is_depthwise else self._dense)(x, conv, steps)
 
         def accumulate(at: Position) -> Expr:
             panel, lane = packed_place(at, self._columns, self.tile)
@@ -99,7 +95,8 @@ class Plan:
                 weights = weights.astype("int32") - self.layer.weights_zero
             return te.sum(term(at, weights), axis=steps)
 
-        layout = {"row_axes": len(conv.shape) - 1 if conv.is_pointwise else 1, "groups": self._columns.groups}
+        rows = len(conv.shape) - 1 if conv.is_pointwise and not conv.is_depthwise else 1
+        layout = {"row_axes": rows, "groups": self._columns.groups}
         return tiled("conv", conv.result_shape, self.tile, accumulate, lambda total, indices: total, **layout)
 
     def _dense(self, x: te.Tensor, conv: Conv, steps: Sequence[Expr]) -> Callable[[Position, Expr], Expr]:
@@ -133,7 +130,7 @@ class Plan:
             value = code.astype(dtype)
             return where_all(inside, value ^ _repeated(0x80, 1, dtype) if self.shift else value, fill)
 
-        if self.layer.conv.is_pointwise:
+        if conv.is_pointwise:
             count = index(product(conv.shape))
             shape, window = [count + slack], conv.window
 
@@ -193,7 +190,7 @@ class Plan:
     def _columns(self) -> Conv:
         """All that packing needs to know: the features, in the groups that no tile straddles."""
         conv = self.layer.conv
-        return Conv((0,), (), conv.features, 1 if self.layer.is_depthwise else conv.groups, conv.dtype)
+        return Conv((0,), (), conv.features, 1 if self.layer.conv.is_depthwise else conv.groups, conv.dtype)
 
     @property
     def _words(self) -> int:

@@ -270,4 +270,4 @@ def test_keras_applications(name, mode, tmp_path):
     model, images = randomized(name)
     content = in_mode(tf.lite.TFLiteConverter.from_keras_model(model), mode, [[image[None]] for image in images])
     (path := tmp_path / "m.tflite").write_bytes(content)
-    assert_checks(path, inputs=None if "int" in mode else images[:1])
+    assert_checks(path, inputs=None if "int" in mode else {tvm_bn.inspect(path).inputs[0].name: images[:1]})

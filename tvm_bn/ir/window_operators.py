@@ -98,7 +98,7 @@ class IntegerConvOp(ConvOp):
     def legalized(self, builder: relax.BlockBuilder, plan: Plan) -> Expr:
         weights, name = (
             self.weights.value.numpy(),
-            "depthwise" if self.layer.is_depthwise else "conv" if self.window else "dense",
+            "depthwise" if self.kernel.is_depthwise else "conv" if self.window else "dense",
         )
         sums = call_windowed(
             builder, plan.convolve, self.window, [self.x, constant(plan.pack(weights))], f"integer_{name}"

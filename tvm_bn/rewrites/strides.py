@@ -32,7 +32,7 @@ def hoist_strides(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 def _picking(call: Expr | None) -> tuple[int, ...] | None:
     """The strides of a convolution that reads single pixels, and not all of them."""
     window = IntegerConvOp.of(call).window if op_name(call) == INTEGER_CONV else ()
-    picks = all(axis.is_fixed and axis.taps == 1 and not axis.is_padded for axis in window)
+    picks = all(axis.is_fixed and axis.taps == 1 and axis.before == 0 and not axis.is_padded for axis in window)
     return tuple(axis.stride for axis in window) if picks and any(axis.stride > 1 for axis in window) else None
 
 
