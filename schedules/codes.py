@@ -1,7 +1,7 @@
 """Formulas between real numbers and the integer codes that stand for them."""
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 from tvm.ir import Expr
 
 from .elementwise import multiply, subtract
@@ -16,6 +16,11 @@ MAX_MAGNITUDE = 2.0**30
 
 def dequantize(code: Expr, scale: Expr, zero: Expr) -> Expr:
     return multiply(cast(subtract(cast(code, dtype_of(zero)), zero), "float32"), scale)
+
+
+def look_up(codes: te.Tensor, table: te.Tensor) -> te.Tensor:
+    lowest = int(np.iinfo(dtype_of(codes)).min)
+    return te.compute(codes.shape, lambda *at: table[codes(*at).astype("int64") - lowest], "look_up")
 
 
 @sealed

@@ -13,11 +13,18 @@ from .. import schema
 from ..quiet import tf
 from . import flatbuffer
 from .flatbuffer import OMITTED, Tensor, Unsupported, integers, operator_name, text
-from .nodes import Body, Names, Value, dequantized, op, quantized
+from .nodes import Body, Names, Value, cast, dequantized, op, quantized
 from .operators import APPROXIMATIONS, FUSED_ACTIVATION, TRANSLATIONS, activation
 
 # Wider integers are counts, or else biases, which the layers scale themselves.
 CODES = ("int8", "uint8", "int16")
+# LiteRT moves or compares their codes as they are, so only the scale of the result counts.
+_COPYING = (
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "TILE"),
+    *("GATHER", "MAX_POOL_2D", "MAXIMUM", "MINIMUM", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+)
+# How the names end of the operators that may take 8-bit weights for float results.
+_WEIGHTED = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "LSTM", "RNN")
 
 
 class Translator:
@@ -157,8 +164,10 @@ class Subgraph:
             if not is_read and value != defaults[key]:
                 raise Unsupported(f"with {key}={value!r}")
         operands = [None if n == OMITTED else self._read(n) for n in integers(operator.inputs)]
+        if name.endswith(_WEIGHTED) and declared[0].dtype == "float32":
+            operands = [each and _signed(each) for each in operands]
         if not translation.on_codes:
-            operands = [each and _real(each) for each in operands]
+            operands = [each and _real(each, declared[0] if name in _COPYING else each.tensor) for each in operands]
         custom = bytes(integers(operator.customOptions))
         given = {"name": name, "results": declared, "custom_options": custom, "subgraph": self} | options
         results = translation.function(*operands, **{key: given[key] for key in translation.keywords if key in given})
@@ -170,9 +179,13 @@ class Subgraph:
         return list(map(stored, results, declared))
 
 
-def _real(x: Value) -> Value:
-    grid = x.tensor.grid
-    return dequantized(x, grid) if grid and x.dtype in CODES else x
+def _signed(x: Value) -> Value:
+    """Before there was int8, the signed weights of a float layer were declared as uint8."""
+    return replace(cast(x, "int8"), declared=x.tensor) if x.dtype == "uint8" and x.tensor.is_constant else x
+
+
+def _real(x: Value, like: Tensor) -> Value:
+    return dequantized(x, grid) if x.dtype in CODES and (grid := like.grid) else x
 
 
 def stored(x: Value, tensor: Tensor) -> Value:

@@ -16,7 +16,6 @@ from ..winograd import Winograd
 from . import batch_norm, general, tile_sizes
 from .lowering import remove_blocks
 from .machine import Machine
-from .packing import mark_packs
 from .prefetch import prefetch_weights
 
 
@@ -44,4 +43,4 @@ class CpuScheduler:
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         sch, _ = general.schedule(func, self.machine)
         func = remove_blocks(prefetch_weights(sch.mod["main"]))
-        return split_versions(mark_packs(accumulated(func), self.machine))
+        return split_versions(accumulated(func))

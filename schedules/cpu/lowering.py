@@ -14,7 +14,7 @@ from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.signature import with_element_alignment
 from ..passes.unsealing import unseal
 from .by_lane import multiply_by_lane
-from .packing import pack_stores
+from .byte_instructions import use_byte_instructions
 from .streaming import apply_hints
 
 PIPELINE = "tvm_bn.cpu"
@@ -92,7 +92,7 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
         tirx.transform.Apply(apply_hints),
-        tirx.transform.Apply(pack_stores),
+        tirx.transform.Apply(use_byte_instructions),
         unseal("cpu"),
     ]
     return Sequential(passes), s_tir.pipeline.finalize_host_passes, s_tir.pipeline.finalize_device_passes

@@ -1,15 +1,17 @@
 """Each 8-bit layer is within one step of LiteRT's reference kernels, with every dot-product instruction."""
 
 import re
-import sys
 from functools import partial
-from pathlib import Path
 
+import from_c
 import numpy as np
 import pytest
+from gpu_support import SM_90
 from guarded import TARGETS, GuardedModel
 from harness import tf
+from javascript import needs_toolchain, run_in_node
 from lite_files import Written, by_reference_kernels, converted, random_feeds
+from opencl_runner import OpenClModel
 
 import tvm_bn
 from tvm_bn import compiler
@@ -20,12 +22,6 @@ from tvm_bn.ir.window_operators import INTEGER_CONV
 from tvm_bn.rewrites import rewrite, strides
 from tvm_bn.runtime import host
 from tvm_bn.schedules.dots import DOTS
-
-sys.path += [str(Path(__file__).parents[1] / "codegen" / name) for name in ("c", "cuda", "wasm")]
-
-import from_c
-from gpu_support import SM_90
-from javascript import needs_toolchain, run_in_node
 
 SAME, VALID = 0, 1
 RELU, RELU6 = 1, 3
@@ -102,7 +98,11 @@ def others(file):
     file.apply("CONCATENATION", [x, x if file.lowest else y], file.result(), "Concatenation", axis=3)
     file.apply("MEAN", [x, file.constant(np.int32([1, 2]))], file.result(0.01), "Reducer", keepDims=True)
     file.apply("SOFTMAX", [x], file.result(1 / 256, 0), "Softmax", beta=0.7)
-    file.apply("LOGISTIC", [x], file.result(1 / 256, 0))
+    gate = file.apply("LOGISTIC", [x], file.result(1 / 256, 0))
+    file.apply("MUL", [x, gate], file.result(0.03, 10))
+    file.apply("MUL", [y, gate], file.result(0.03, 10))
+    file.apply("RESHAPE", [y], file.result(), "Reshape", newShape=[10, -1])
+    file.apply("TANH", [y], file.result(1 / 128, 128))
     file.apply("HARD_SWISH", [x], file.result(0.03, 20))
     file.apply("QUANTIZE", [file.input((3, 50))], file.result(0.01))
     file.apply("QUANTIZE", [y], [file.tensor((), "uint8" if file.lowest else "int8", (0.02, 9))])
@@ -234,7 +234,5 @@ def test_wasm(layers, tmp_path):
 
 @pytest.mark.parametrize("layers", [common, slow(rare), slow(others)])
 def test_gpu_schedules_through_opencl(layers, tmp_path):
-    from opencl_runner import OpenClModel
-
     path = written(layers, "uint8", tmp_path)
     assert_within_a_step(OpenClModel.of(lambda: tvm_bn.compile(path, SM_90)).run, path)

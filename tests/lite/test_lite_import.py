@@ -132,7 +132,7 @@ def lstm_operands(file, features, *, full):
 
 def test_recurrent_layers_keep_their_state(tmp_path):
     file = Written()
-    xs, x = file.input((2, 5, 6)), file.input((2, 6))
+    xs, x = file.input((-1, 5, 6)), file.input((2, 6))
     tanh = {"fusedActivationFunction": bindings.ActivationFunctionType.TANH}
     operands = [n for part in lstm_operands(file, 6, full=True) for n in part]
     limits = {"cellClip": 0.8, "projClip": 0.5}
@@ -155,7 +155,8 @@ def test_recurrent_layers_keep_their_state(tmp_path):
     )
     operands = [xs, file.weights(3, 6), file.weights(3, 3), file.weights(3), file.tensor((2, 3), isVariable=True)]
     file.apply("UNIDIRECTIONAL_SEQUENCE_RNN", operands, [file.tensor((2, 5, 3))], "SequenceRNN", **tanh)
-    assert_checks(file.save(tmp_path / "m.tflite"))
+    assert tvm_bn.inspect(path := file.save(tmp_path / "m.tflite")).refusal is None
+    assert_checks(path, batch_size=2)
 
 
 @pytest.mark.slow
@@ -194,6 +195,39 @@ def test_detections(regular, places, dtype, tmp_path):
     path = file.save(tmp_path / "m.tflite")
     assert 3 < by_reference_kernels(path, random_feeds(path))[3] < 30
     assert_checks(path, tolerance=1e-5)
+
+
+def test_old_and_narrow_weights(tmp_path):
+    file = Written()
+    x, codes = file.input((2, 32)), file.generator.integers(-127, 128, (8, 32)).astype("int8")
+    file.apply("FULLY_CONNECTED", [x, file.constant(codes.view("uint8"), (0.01, 0)), -1], [file.tensor((2, 8))])
+    nibbles = file.constant(codes[:, :16], (0.1, 0))
+    file.graph.tensors[nibbles].type, file.graph.tensors[nibbles].shape = bindings.TensorType.INT4, [8, 32]
+    file.apply("FULLY_CONNECTED", [x, nibbles, -1], [file.tensor((2, 8))])
+    model, feeds = tvm_bn.compile(path := file.save(tmp_path / "m.tflite")), random_feeds(path)
+    for actual, expected in zip(model.run(feeds), by_reference_kernels(path, feeds), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_operators_that_the_converter_seldom_writes(tmp_path):
+    file = Written()
+    x, start = file.input((1, 4, 6, 2)), file.constant(np.int32([0, 3, 1, 0]))
+    window = {"strideH": 2, "strideW": 1, "filterHeight": 3, "filterWidth": 2}
+    file.apply("L2_POOL_2D", [x], [file.tensor(())], "Pool2D", **window)
+    file.apply("GELU", [x], [file.tensor(())], "Gelu")
+    file.apply("PRELU", [x, file.weights(6, 1)], [file.tensor(())])
+    file.apply("L2_NORMALIZATION", [x], [file.tensor(())], "L2Norm")
+    file.apply("FAKE_QUANT", [x], [file.tensor(())], "FakeQuant", min=-1.0, max=2.0, numBits=4)
+    file.apply("DYNAMIC_UPDATE_SLICE", [x, file.weights(1, 2, 3, 2), start], [file.tensor(())])
+    file.apply("EMBEDDING_LOOKUP", [start, file.weights(5, 3)], [file.tensor(())])
+    file.apply("BUCKETIZE", [x], [file.tensor((), "int32")], "Bucketize", boundaries=[-0.5, 0.0, 1.0])
+    operands = [file.constant(np.int32([1, 2, 4, 6, 3])), file.weights(2, 2, 3, 3, 2), file.input((1, 1, 2, 6, 2))]
+    strides = {"strideD": 2, "strideH": 2, "strideW": 1}
+    file.apply("CONV_3D_TRANSPOSE", operands, [file.tensor(())], "Conv3D", **strides)
+    limits = [file.constant(each) for each in (np.int32(4), np.float32(0.5), np.float32(0))]
+    kept = [file.tensor((), "int32") for _ in range(2)]
+    file.apply("NON_MAX_SUPPRESSION_V4", [file.input((9, 4)), file.input((9,)), *limits], kept)
+    assert_checks(file.save(tmp_path / "m.tflite"))
 
 
 def test_sparse_weights(tmp_path):

@@ -84,6 +84,12 @@ class Dataflow:
             expr = self.builder.lookup_binding(expr)
         return expr
 
+    def unaliased(self, expr: Expr) -> Expr:
+        """The first variable that has this value, now that the current rule has visited it."""
+        while isinstance(expr, Var) and isinstance(value := self.builder.lookup_binding(expr), Var):
+            expr = value
+        return expr
+
     def sole_latest(self, expr: Expr) -> Expr | None:
         """As `latest`, but only if nothing else reads it."""
         while isinstance(expr, Var):

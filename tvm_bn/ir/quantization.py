@@ -16,6 +16,7 @@ from .folding import constant
 from .operators import DEQUANTIZE, ELEMENTWISE, dtype_of, register, shape_of, tensor_type
 
 QUANTIZE = "tvm_bn.quantize"
+LOOK_UP = "tvm_bn.look_up"
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ class QuantizeOp:
         return float(np.abs(self.offset).max() + sum(parts))
 
 
+def look_up(x: Expr, table: np.ndarray) -> Call:
+    """`table` has an entry for each code, from the lowest."""
+    return Call(Op.get(LOOK_UP), [x, constant(table)])
+
+
+def _legalize_look_up(builder: relax.BlockBuilder, call: Call) -> Expr:
+    return builder.call_te(codes.look_up, *call.args, primfunc_name_hint="look_up", primfunc_attrs=ELEMENTWISE)
+
+
 def _legalize_quantize(builder: relax.BlockBuilder, call: Call) -> Expr:
     op = QuantizeOp.of(call)
     limits = np.iinfo(op.dtype)
@@ -112,6 +122,7 @@ def _pointwise(builder: relax.BlockBuilder, formula: Callable[..., Expr], operan
 
 
 register(QUANTIZE, lambda call, _: tensor_type(shape_of(call.args[0]), str(call.attrs["dtype"])), _legalize_quantize)
+register(LOOK_UP, lambda call, _: tensor_type(shape_of(call.args[0]), dtype_of(call.args[1])), _legalize_look_up)
 register(
     DEQUANTIZE,
     lambda call, _: tensor_type(shape_of(call.args[0]), "float32"),

@@ -8,7 +8,7 @@ from ..ir.dataflow import Dataflow, apply, calls, tidy
 from ..ir.folding import constant
 from ..ir.operators import DEQUANTIZE, dtype_of, has_shape, op_name, shape_of
 from ..sizes.symbolic import is_zero
-from . import batch_norms, codes, convolutions, integer_layers, layouts, recognition, strides
+from . import batch_norms, codes, convolutions, integer_layers, layouts, recognition, strides, tables
 
 
 def rewrite(mod: tvm.IRModule) -> tvm.IRModule:
@@ -34,7 +34,7 @@ def optimize(mod: tvm.IRModule) -> tvm.IRModule:
     if calls(mod, DEQUANTIZE):
         # Before folding, which would turn quantised weights into floats.
         mod = apply(mod, codes.keep_codes, convolutions.split_phases, integer_layers.integer_layers, codes.keep_codes)
-        mod = apply(mod, strides.hoist_strides)
+        mod = apply(mod, strides.hoist_strides, tables.tabulate)
     return apply(
         mod,
         convolutions.absorb_pool_padding,
