@@ -7,8 +7,10 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 # Keeps freed memory in the process, so that large results cost no page faults. PyTorch and TensorFlow need it to
 # be at their best, and everyone gets it.
@@ -34,6 +36,34 @@ def best_of(
             for case, seconds in in_own_process(script, ["--contender", name, *arguments]).items():
                 best[name][case] = min(seconds, best[name].get(case, math.inf))
     return best
+
+
+def fastest(
+    contender: str,
+    case: object,
+    runners: Iterable[Callable[[Any], Any]],
+    x: Any,
+    expected: Any,
+    error: float,
+    seconds: float,
+) -> float:
+    """The seconds of a contender's best setting, or infinity if it is a peer that fails or is wrong."""
+    from tvm_bn.tools.timing import median_seconds
+
+    times = []
+    try:
+        for run in runners:
+            np.testing.assert_allclose(np.asarray(run(x), "float64"), expected, rtol=0, atol=error)
+            times.append(median_seconds(lambda run=run: run(x), seconds))
+    except Exception as failure:
+        if contender == "tvm_bn":
+            raise
+        print(f"{contender} fails on {case}: {failure}", file=sys.stderr)
+    return min(times, default=math.inf)
+
+
+def thread_counts() -> set[int]:
+    return {1, len(os.sched_getaffinity(0))}
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from common import best_of, geometric_mean, in_own_process, print_table
-from models import TOLERANCE, thread_counts
+from common import best_of, geometric_mean, in_own_process, print_table, thread_counts
+from models import TOLERANCE
 from networks import free_network
 from problems import FOLDER, session_of
 

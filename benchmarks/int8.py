@@ -8,13 +8,11 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from common import best_of, geometric_mean, in_own_process, print_table
+from common import best_of, fastest, geometric_mean, in_own_process, print_table, thread_counts
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks" / "int8"
 MODELS = ("ResNet50", "MobileNetV2")
@@ -59,10 +57,6 @@ def prepare(name: str) -> dict[str, float]:
     return sizes | {"steps": max(QUANTIZED_STEPS, SPREAD_FACTOR * int(np.abs(expected - other).max()))}
 
 
-def thread_counts() -> set[int]:
-    return {1, len(os.sched_getaffinity(0))}
-
-
 def ours(name: str) -> Iterator[Runner]:
     import tvm_bn
 
@@ -100,19 +94,8 @@ CONTENDERS: dict[str, Callable[[str], Iterator[Runner]]] = {"tvm_bn": ours, "Lit
 
 
 def measure(contender: str, name: str, steps: int, seconds: float) -> float:
-    """The best of the contender's settings, or infinity if it is a peer that fails or is wrong."""
-    from tvm_bn.tools.timing import median_seconds
-
-    x, expected, times = np.load(FOLDER / f"{name}.npy"), np.load(FOLDER / f"{name}.expected.npy"), []
-    try:
-        for run in CONTENDERS[contender](name):
-            np.testing.assert_allclose(run(x).astype(int), expected, rtol=0, atol=steps)
-            times.append(median_seconds(lambda run=run: run(x), seconds))
-    except Exception as error:
-        if contender == "tvm_bn":
-            raise
-        print(f"{contender} fails on {name}: {error}", file=sys.stderr)
-    return min(times, default=math.inf)
+    x, expected = np.load(FOLDER / f"{name}.npy"), np.load(FOLDER / f"{name}.expected.npy")
+    return fastest(contender, name, CONTENDERS[contender](name), x, expected, steps, seconds)
 
 
 def report(facts: dict[str, dict[str, float]], best: dict[str, dict[str, float]]) -> None:

@@ -10,13 +10,12 @@ import argparse
 import json
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import best_of, geometric_mean, in_own_process, print_table
+from common import best_of, fastest, geometric_mean, in_own_process, print_table, thread_counts
 from problems import KERAS, TRAINING, Problem, published, session_of
 
 BAR = ("TF oneDNN", "TF Eigen", "XLA", "ONNX Runtime")
@@ -46,10 +45,6 @@ def tensorflow(problem: Problem, *, xla: bool = False, onednn: bool = True) -> I
 
     concrete = function.get_concrete_function(tf.constant(problem.example()))
     yield lambda x: concrete(tf.constant(x)).numpy()
-
-
-def thread_counts() -> set[int]:
-    return {1, len(os.sched_getaffinity(0))}
 
 
 def onnx_runtime(problem: Problem) -> Iterator[Runner]:
@@ -83,19 +78,8 @@ CONTENDERS: dict[str, Callable[[Problem], Iterator[Runner]]] = {
 
 
 def measure(contender: str, problem: Problem, seconds: float) -> float:
-    """The best of the contender's settings, or infinity if it is a peer that fails or is wrong."""
-    from tvm_bn.tools.timing import median_seconds
-
-    x, expected, times = problem.example(), problem.expected(), []
-    try:
-        for run in CONTENDERS[contender](problem):
-            np.testing.assert_allclose(run(x), expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
-            times.append(median_seconds(lambda run=run: run(x), seconds))
-    except Exception as error:
-        if contender == "tvm_bn":
-            raise
-        print(f"{contender} fails on {problem}: {error}", file=sys.stderr)
-    return min(times, default=math.inf)
+    x, expected, runners = problem.example(), problem.expected(), CONTENDERS[contender](problem)
+    return fastest(contender, problem, runners, x, expected, TOLERANCE * np.abs(expected).max(), seconds)
 
 
 def ratio(times: dict[str, float], peers: tuple[str, ...]) -> float:

@@ -53,9 +53,15 @@ class Conversion:
 
 
 def convert(source: Source, interface: Interface) -> Conversion:
-    """Inputs have batch sizes of their own, unless one for all avoids a refusal, or sizes that follow the data."""
+    """Inputs have batch sizes of their own, unless one for all avoids a refusal, or sizes that follow the data.
+
+    Failing that, they have their usual ones: a converter may declare a batch size free, and yet build one in.
+    """
     best = _settled(source, interface, sizes := InputSizes(interface.inputs))
     if best.difficulty and sizes.merge_batches():
+        best = min(best, _settled(source, interface, sizes), key=lambda each: each.difficulty)
+    usual = [(each, source.usual_batches.get(each.ref)) for each in interface.inputs if each.has_unknown_batch]
+    if best.mod is None and sizes.merge([(sizes[each][0], batch) for each, batch in usual if batch]):
         best = min(best, _settled(source, interface, sizes), key=lambda each: each.difficulty)
     if best.mod is not None:
         _warn_of_skipped(best.scope.context)

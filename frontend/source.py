@@ -55,6 +55,8 @@ class Source:
     outputs: dict[str, Ref] = field(default_factory=dict)
     # A function runs as a whole: all that these need, whichever of its tensors are asked for.
     always_run: list[Ref] = field(default_factory=list)
+    # For inputs whose batch size is declared free, the one at which the model runs unless it is resized.
+    usual_batches: dict[Ref, int] = field(default_factory=dict)
     # What TensorFlow itself would run, where that is more than `graph_def`.
     origin: Saved | Live | Lite | None = None
 

@@ -32,6 +32,7 @@ def read(path: Path, signature: str | None = None) -> Source:
         source = Source.of(translator.graph_def)
         source.inputs = _ports(main, main.inputs, chosen and chosen.inputs)
         source.outputs = _ports(main, main.outputs, chosen and chosen.outputs)
+        source.usual_batches = {Ref(main.names[n]): size for n in main.inputs for size in main.tensors[n].shape[:1]}
     if not source.outputs:
         raise Error("the model has no outputs")
     source.variables, source.always_run = translator.variables, [Ref(name, CONTROL) for name in main.last_effect]

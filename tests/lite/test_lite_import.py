@@ -132,7 +132,7 @@ def lstm_operands(file, features, *, full):
 
 def test_recurrent_layers_keep_their_state(tmp_path):
     file = Written()
-    xs, x = file.input((-1, 5, 6)), file.input((2, 6))
+    xs, x = file.input((2, 5, 6)), file.input((2, 6))
     tanh = {"fusedActivationFunction": bindings.ActivationFunctionType.TANH}
     operands = [n for part in lstm_operands(file, 6, full=True) for n in part]
     limits = {"cellClip": 0.8, "projClip": 0.5}
@@ -155,8 +155,15 @@ def test_recurrent_layers_keep_their_state(tmp_path):
     )
     operands = [xs, file.weights(3, 6), file.weights(3, 3), file.weights(3), file.tensor((2, 3), isVariable=True)]
     file.apply("UNIDIRECTIONAL_SEQUENCE_RNN", operands, [file.tensor((2, 5, 3))], "SequenceRNN", **tanh)
-    assert tvm_bn.inspect(path := file.save(tmp_path / "m.tflite")).refusal is None
-    assert_checks(path, batch_size=2)
+    assert_checks(file.save(tmp_path / "m.tflite"))
+
+
+def test_a_state_settles_a_free_batch_size(tmp_path):
+    file = Written()
+    operands = [file.input((-1, 5, 6)), *(file.weights(*shape) for shape in [(3, 6), (3, 3), (3,)])]
+    operands.append(file.tensor((-1, 3), isVariable=True))
+    file.apply("UNIDIRECTIONAL_SEQUENCE_RNN", operands, [file.tensor((-1, 5, 3))], "SequenceRNN")
+    assert tvm_bn.inspect(file.save(tmp_path / "m.tflite")).outputs[0].shape == (1, 5, 3)
 
 
 @pytest.mark.slow
