@@ -41,6 +41,8 @@ def as_damage() -> Iterator[None]:
     """The bindings check nothing, so a wrong offset or index shows as any of these."""
     try:
         yield
+    except Unsupported as error:
+        raise Error(f"an output or a variable {error} is not supported") from error
     except (struct.error, LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
         raise Error(f"the .tflite file is damaged or truncated ({cause(error)})") from error
 

@@ -71,6 +71,8 @@ class Body:
         definition = schema.definition(kind)
         pairs = list(zip(definition.input_arg, inputs, strict=True))
         groups = [list(given) if each.number_attr or each.type_list_attr else [given] for each, given in pairs]
+        if any(each is None for group in groups for each in group):
+            raise ValueError(f"{self.prefix!r} lacks an operand")
         for argument, group in zip(definition.input_arg, groups, strict=True):
             if argument.type_attr and (typed := [each for each in group if isinstance(each, Value)]):
                 attributes.setdefault(argument.type_attr, typed[0].dtype)
@@ -126,7 +128,8 @@ class Body:
 def ops(kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
     """The outputs of a new node, beside its operands."""
     flat = (each for given in inputs for each in (given if isinstance(given, list | tuple) else [given]))
-    return next(each for each in flat if isinstance(each, Value)).body.add(kind, *inputs, **attributes)[1]
+    first, *_ = (each for each in flat if isinstance(each, Value))
+    return first.body.add(kind, *inputs, **attributes)[1]
 
 
 def op(kind: str, *inputs: Any, **attributes: Any) -> Value:

@@ -115,10 +115,7 @@ class Subgraph:
     def run(self) -> list[Value]:
         for operator in self._entry.operators or ():
             self._translate(operator)
-        try:
-            return list(map(self._read, self.outputs))
-        except Unsupported as error:
-            raise Error(f"an output {error} is not supported") from error
+        return list(map(self._read, self.outputs))
 
     def in_turn(self, kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
         """The outputs of a node that may touch variables."""

@@ -201,6 +201,25 @@ def test_exports(layers, dtype, levels, tmp_path):
         assert_within_a_step(lambda feeds, run=run: run([feeds])[0], path)
 
 
+@pytest.mark.parametrize("seed", [slow(seed) for seed in range(12)])
+def test_random_layers(seed, tmp_path):
+    generator, file = np.random.default_rng(seed), Layers("uint8" if seed % 3 == 2 else "int8")
+
+    def pick(*choices):
+        return int(generator.choice(choices))
+
+    for _ in range(6):
+        taps, gap, channels = (pick(1, 1, 3, 4, 7), pick(1, 2, 3, 5, 9)), pick(1, 1, 2), pick(1, 2, 7, 16, 19, 52, 200)
+        shape = (pick(1, 3), *((size - 1) * gap + pick(1, 2, 9, 17) for size in taps), channels)
+        is_depthwise = bool(pick(0, 1))
+        weights = (1, *taps, channels * pick(1, 1, 1, 3)) if is_depthwise else (pick(3, 17, 64, 300), *taps, channels)
+        options = {"stride": pick(1, 1, 2, 3), "padding": pick(SAME, VALID), "gap": gap, "zero": pick(0, 117, 128)}
+        file.conv(shape, weights, depthwise=is_depthwise, **options)
+    path = file.save(tmp_path / "m.tflite")
+    target = list(TARGETS.values())[seed % len(TARGETS)]
+    assert_within_a_step(GuardedModel(tvm_bn.from_tensorflow(path)[0], target).run, path)
+
+
 def test_only_pixels_that_are_read_are_computed(tmp_path, monkeypatch):
     mod, _ = tvm_bn.from_tensorflow(path := written(block, "int8", tmp_path))
     values = [each.value for each in bindings(rewrite(mod)["main"].body)]

@@ -258,6 +258,14 @@ def test_ops_and_options_are_refused_by_name(tmp_path):
         tvm_bn.compile(path)
 
 
+@pytest.mark.parametrize("omitted", [[0], [1], [0, 1]])
+def test_a_missing_operand_is_damage(omitted, tmp_path):
+    file = Written()
+    file.apply("ADD", [-1 if n in omitted else file.input((2,)) for n in range(2)], [file.tensor((2,))])
+    with pytest.raises(tvm_bn.Error, match="damaged"):
+        tvm_bn.compile(file.save(tmp_path / "m.tflite"))
+
+
 @pytest.mark.parametrize("trials", [40, pytest.param(1500, marks=pytest.mark.slow)])
 def test_damage_is_an_error_and_never_a_crash(trials, tmp_path):
     path = converted(
