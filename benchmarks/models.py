@@ -1,4 +1,4 @@
-"""Time whole models in float32 beside TensorFlow, XLA, ONNX Runtime and OpenVINO.
+"""Time whole models in float32 beside TensorFlow, XLA, ONNX Runtime, OpenVINO and LiteRT.
 
 Every contender gets the same frozen graph, is checked against TensorFlow's result, and runs from NumPy to NumPy.
 Set TVM_BN_MODELS to a folder with a manifest.json to include published models.
@@ -11,14 +11,14 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from common import best_of, fastest, geometric_mean, in_own_process, print_table, thread_counts
-from problems import KERAS, TRAINING, Problem, published, session_of
+from problems import HEADLINE, OTHERS, TRAINING, Problem, published, session_of
 
-BAR = ("TF oneDNN", "TF Eigen", "XLA", "ONNX Runtime")
 TOLERANCE = 1e-3
 
 Runner = Callable[[np.ndarray], np.ndarray]
@@ -67,6 +67,22 @@ def openvino(problem: Problem) -> Iterator[Runner]:
         yield lambda x, request=request: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
+def lite_rt(problem: Problem) -> Iterator[Runner]:
+    """With XNNPACK, which is its default."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    def run(interpreter: Any, source: int, result: int, x: np.ndarray) -> np.ndarray:
+        interpreter.set_tensor(source, x)
+        interpreter.invoke()
+        return interpreter.get_tensor(result)
+
+    for threads in thread_counts():
+        interpreter = Interpreter(str(problem.path("tflite")), num_threads=threads)
+        interpreter.allocate_tensors()
+        ends = (*interpreter.get_input_details(), *interpreter.get_output_details())
+        yield partial(run, interpreter, *(each["index"] for each in ends))
+
+
 CONTENDERS: dict[str, Callable[[Problem], Iterator[Runner]]] = {
     "tvm_bn": ours,
     "TF oneDNN": tensorflow,
@@ -74,6 +90,7 @@ CONTENDERS: dict[str, Callable[[Problem], Iterator[Runner]]] = {
     "XLA": lambda problem: tensorflow(problem, xla=True),
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
+    "LiteRT": lite_rt,
 }
 
 
@@ -82,8 +99,9 @@ def measure(contender: str, problem: Problem, seconds: float) -> float:
     return fastest(contender, problem, runners, x, expected, TOLERANCE * np.abs(expected).max(), seconds)
 
 
-def ratio(times: dict[str, float], peers: tuple[str, ...]) -> float:
-    return min((times[peer] for peer in peers if peer in times), default=math.inf) / times["tvm_bn"]
+def ratio(times: dict[str, float]) -> float:
+    """Our speed relative to the fastest peer."""
+    return min((seconds for name, seconds in times.items() if name != "tvm_bn"), default=math.inf) / times["tvm_bn"]
 
 
 def report(results: dict[Problem, dict[str, float]]) -> None:
@@ -91,24 +109,23 @@ def report(results: dict[Problem, dict[str, float]]) -> None:
         return format(value, style) if math.isfinite(value) else "fails"
 
     rows = [
-        [problem.name, problem.batch, *(cell(1e3 * each, ".4g") for each in times.values())]
-        + [cell(ratio(times, peers), ".2f") for peers in (BAR, ("OpenVINO",))]
+        [problem.name, problem.batch, *(cell(1e3 * each, ".4g") for each in times.values()), cell(ratio(times), ".2f")]
         for problem, times in results.items()
     ]
     names = next(iter(results.values()))
-    print_table(["model", "batch", *(f"{name} ms" for name in names), "to TF, XLA, ORT", "to OpenVINO"], rows)
-    for title, group in (("Keras", KERAS), ("Published", published())):
+    print_table(["model", "batch", *(f"{name} ms" for name in names), "to the fastest"], rows)
+    for title, group in (("The six", HEADLINE), ("Other networks", OTHERS), ("Published models", published())):
         for batch in sorted({problem.batch for problem in results}):
-            chosen = [times for each, times in results.items() if each.name in group and each.batch == batch]
-            for label, peers in (("the fastest of TensorFlow, XLA and ONNX Runtime", BAR), ("OpenVINO", ("OpenVINO",))):
-                if ratios := [each for times in chosen if math.isfinite(each := ratio(times, peers))]:
-                    mean = f"geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
-                    print(f"- {title} models at batch {batch}, to {label}: {mean}")
+            chosen = [ratio(times) for each, times in results.items() if each.name in group and each.batch == batch]
+            if ratios := list(filter(math.isfinite, chosen)):
+                print(
+                    f"- {title} at batch {batch}: geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
+                )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=[*KERAS, TRAINING, *published()])
+    parser.add_argument("--models", nargs="+", default=[*HEADLINE, *OTHERS, TRAINING, *published()])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
     parser.add_argument("--rounds", type=int, default=2, help="turns for each contender")

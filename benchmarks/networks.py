@@ -35,13 +35,27 @@ def randomized(name: str, *, is_free: bool = False) -> tuple[Any, np.ndarray]:
     return model, images
 
 
+def network(name: str) -> tuple[Any, tuple[int, ...]]:
+    """One of `BUILT`, or any Keras Application; and the shape of one example."""
+    import keras
+
+    if name not in BUILT:
+        model, images = randomized(name)
+        return model, images.shape[1:]
+    keras.utils.set_random_seed(0)
+    build, shape = BUILT[name]
+    return build(keras), shape
+
+
 def free_network(name: str) -> Any:
     """A model that takes images of any size, or sequences of any length."""
     import keras
 
     keras.utils.set_random_seed(0)
-    builders = {"U-Net": _u_net, "Transformer": _transformer}
-    return builders[name](keras) if name in builders else randomized(name, is_free=True)[0]
+    if name == "Transformer":
+        # tf2onnx cannot convert the exact GELU.
+        return _transformer(keras, approximate=True)
+    return BUILT[name][0](keras) if name in BUILT else randomized(name, is_free=True)[0]
 
 
 def _u_net(keras: Any) -> Any:
@@ -62,12 +76,24 @@ def _u_net(keras: Any) -> Any:
     return keras.Model(image, layers.Conv2D(2, 1)(x))
 
 
-def _transformer(keras: Any) -> Any:
-    """With the tanh form of GELU, since tf2onnx cannot convert the exact one."""
+def _transformer(keras: Any, *, approximate: bool = False) -> Any:
     layers = keras.layers
     x = tokens = keras.Input((None, 256))
     for _ in range(4):
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
-        hidden = layers.Dense(1024, activation=lambda y: keras.activations.gelu(y, approximate=True))(x)
+        hidden = layers.Dense(1024, activation=lambda y: keras.activations.gelu(y, approximate))(x)
         x = layers.LayerNormalization()(x + layers.Dense(256)(hidden))
     return keras.Model(tokens, x)
+
+
+def _recurrent(keras: Any) -> Any:
+    layers, frames = keras.layers, keras.Input((100, 80))
+    x = layers.Bidirectional(layers.LSTM(128, return_sequences=True))(frames)
+    return keras.Model(frames, layers.Dense(32)(layers.GRU(256)(x)))
+
+
+BUILT = {
+    "U-Net": (_u_net, (256, 256, 3)),
+    "Transformer": (_transformer, (128, 256)),
+    "Recurrent": (_recurrent, (100, 80)),
+}

@@ -1,4 +1,4 @@
-"""Freeze each benchmark model to one graph from `x` to `y`, with its ONNX form and TensorFlow's result.
+"""Freeze each benchmark model to one graph from `x` to `y`, with its ONNX and LiteRT forms and TensorFlow's result.
 
 The files are kept in build/benchmarks. Arguments are such as ResNet50-8.
 """
@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from networks import randomized
+from networks import network
 
-KERAS = ("ResNet50", "MobileNetV2", "DenseNet121")
+HEADLINE = ("ResNet50", "MobileNetV2", "DenseNet121", "EfficientNetB0", "U-Net", "Transformer")
+OTHERS = ("MobileNetV3Large", "InceptionV3", "Xception", "ConvNeXtTiny", "NASNetMobile", "Recurrent")
 TRAINING = "ResNet50_training"
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 
@@ -53,8 +54,8 @@ def original(problem: Problem) -> tuple[Callable[[Any], Any], np.ndarray]:
 
     generator = np.random.default_rng(0)
     if problem.name not in published():
-        model, images = randomized(problem.name.removesuffix("_training"))
-        x = generator.uniform(0, 255, (problem.batch, *images.shape[1:])).astype("float32")
+        model, shape = network(problem.name.removesuffix("_training"))
+        x = generator.uniform(*(0, 255) if len(shape) == 3 else (-1, 1), (problem.batch, *shape)).astype("float32")
         return (with_batch_statistics(model) if problem.name == TRAINING else model), x
     entry = published()[problem.name]
     ((name, shape),) = entry["inputs"].items()
@@ -105,6 +106,7 @@ def session_of(graph_def: Any) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def write(problem: Problem) -> None:
+    import tensorflow as tf
     import tf2onnx
 
     graph_def, x = frozen(problem)
@@ -115,6 +117,11 @@ def write(problem: Problem) -> None:
         )
     except Exception as error:
         print(f"tf2onnx fails on {problem}: {error}", file=sys.stderr)
+    try:
+        converter = tf.compat.v1.lite.TFLiteConverter.from_frozen_graph(str(problem.path("pb")), ["x"], ["y"])
+        problem.path("tflite").write_bytes(converter.convert())
+    except Exception as error:
+        print(f"LiteRT's converter fails on {problem}: {error}", file=sys.stderr)
     np.savez(problem.path("npz"), x=x, y=session_of(graph_def)(x))
 
 
