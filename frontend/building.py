@@ -111,7 +111,10 @@ def pointwise(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
     def definition(sizes: list[Expr], *tensors: te.Tensor) -> te.Tensor:
         return elementwise.broadcast(function, sizes, tensors, name)
 
-    return emit_te(definition, sizes, *operands, name=name)
+    is_elementwise = any(same(shape(each), sizes) for each in operands)
+    return emit_te(
+        definition, sizes, *operands, name=name, primfunc_attrs=operators.ELEMENTWISE if is_elementwise else None
+    )
 
 
 def shape(x: Tensor) -> Shape:

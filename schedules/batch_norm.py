@@ -13,6 +13,8 @@ from .elementwise import relu
 from .moments import Moments, double, moments
 from .per_channel import PerChannelKernel, at_lane, coefficient, spread
 from .roles import Role
+from .scalars import widen
+from .sealing import sealed
 
 OPERANDS = ("x", "scale", "offset", "mean", "variance", "side_input")
 # The rows of the `statistics` result, in the order of TensorFlow's outputs 1 to 4.
@@ -103,3 +105,28 @@ class BatchNorm(PerChannelKernel):
             return tirx.Select(row % 2 == 0, means, variances).astype(self.compute_dtype)
 
         return Role.SUMMARY.stage(self.result_shapes()[0], element, "statistics")
+
+
+@sealed
+def _normalized(x: Expr, centre: Expr, gain: Expr, shift: Expr) -> Expr:
+    return (x - centre) * gain + shift
+
+
+def with_coefficients(
+    centre: te.Tensor,
+    gain: te.Tensor,
+    shift: te.Tensor,
+    x: te.Tensor,
+    side: te.Tensor | None = None,
+    *,
+    has_relu: bool,
+    dtype: str,
+) -> te.Tensor:
+    """Inference, channels last, as a stage of some other kernel."""
+
+    def element(*at: Expr) -> Expr:
+        value = _normalized(x(*at), centre(at[-1]), gain(at[-1]), shift(at[-1]))
+        value = value if side is None else value + widen(side(*at))
+        return (relu(value) if has_relu else value).astype(dtype)
+
+    return te.compute(x.shape, element, "normalized")

@@ -7,7 +7,8 @@ import numpy as np
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from ..sizes.symbolic import Extent, Shape, at_least, is_one, plain, product, same
+from ..sizes.symbolic import Extent, Shape, at_least, is_one, plain, product, same, unravel
+from .blocks import BLOCKED
 from .register_tile import Position, Tile, row_indices, tiled
 from .scalars import dtype_of, like, widen
 from .window import Axis, output_sizes, read, read_for_tile, taps, where_all
@@ -97,9 +98,16 @@ def packed_place(at: Position, conv: Conv, tile: Tile) -> tuple[Expr, Expr]:
 
 
 def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tuple[Axis, ...]) -> te.Tensor:
+    """`x` may be the result of a prologue, which is then computed once for all features."""
     # Unknown sizes have variables of their own in each function.
     conv = replace(conv, shape=plain(x.shape), window=window)
-    if is_copied := not conv.is_depthwise and any(axis.is_padded for axis in conv.window):
+    has_prologue = isinstance(x.op, te.ComputeOp)
+    is_copied = has_prologue or (not conv.is_depthwise and any(axis.is_padded for axis in conv.window))
+    in_bands = is_copied and conv.is_pointwise
+    blocks = [1] if in_bands and tile.banded else []
+    if in_bands:
+        x = _bands(x, conv, tile, blocks)
+    elif is_copied:
         # One copy of the input is cheap beside a multiply-add per feature, and frees the tiles of all tests.
         x, conv = padded(x, conv, tile)
     offsets, depth = taps(conv.window), conv.channels // conv.groups
@@ -110,7 +118,9 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
             source, conditions = at.column // (conv.features // conv.groups), list(at.has_column)
         else:
             source, conditions = at.group * depth + channel, []
-        if conv.is_pointwise:
+        if in_bands:
+            value = x(at.row_tile, at.offset, source)
+        elif conv.is_pointwise:
             value = x(*row_indices(at.row, conv.shape[:-1]), source)
             conditions += at.has_row
         else:
@@ -128,6 +138,21 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
         lambda total, indices: total.astype(conv.dtype),
         row_axes=len(conv.shape) - 1 if conv.is_pointwise else 1,
         groups=conv.column_groups,
+        blocks=blocks,
+    )
+
+
+def _bands(x: te.Tensor, conv: Conv, tile: Tile, blocks: list[int]) -> te.Tensor:
+    """The rows of each tile. Those that overhang are zeros."""
+    down = tile.down(conv.rows)
+
+    def element(row_tile: Expr, offset: Expr, channel: Expr) -> Expr:
+        row = down.start(row_tile) + offset
+        value = x(*unravel(row, conv.shape[:-1]), channel)
+        return where_all(down.holds(row), value, like(value, 0))
+
+    return te.compute(
+        (down.count, tile.rows, conv.channels), element, "bands", attrs={MATERIALIZE: True, BLOCKED: blocks}
     )
 
 

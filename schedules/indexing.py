@@ -1,5 +1,6 @@
 """Moving elements about, where Relax has no operator for it or its own needs fixed sizes."""
 
+import itertools
 from collections.abc import Sequence
 
 from tvm import te
@@ -60,3 +61,16 @@ def scan_step(x: te.Tensor, distance: te.Tensor, axis: int, combine: Formula) ->
         return select(earlier < 0, x(*at), combine(other, x(*at)))
 
     return te.compute(x.shape, element, "scan")
+
+
+def side_by_side(*parts: te.Tensor) -> te.Tensor:
+    """Concatenated along their last axis."""
+    *starts, width = itertools.accumulate((int(part.shape[-1]) for part in parts), initial=0)
+
+    def element(*at: Expr) -> Expr:
+        value = parts[-1](*at[:-1], at[-1] - starts[-1])
+        for n in reversed(range(len(parts) - 1)):
+            value = te.if_then_else(at[-1] < starts[n + 1], parts[n](*at[:-1], at[-1] - starts[n]), value)
+        return value
+
+    return te.compute([*list(parts[0].shape)[:-1], width], element, "concatenated")

@@ -96,8 +96,10 @@ class Plan:
             return te.sum(term(at, weights), axis=steps)
 
         rows = len(conv.shape) - 1 if conv.is_pointwise and not conv.is_depthwise else 1
-        layout = {"row_axes": rows, "groups": self._columns.groups}
-        return tiled("conv", conv.result_shape, self.tile, accumulate, lambda total, indices: total, **layout)
+        groups = self._columns.groups
+        return tiled(
+            "conv", conv.result_shape, self.tile, accumulate, lambda total, _: total, row_axes=rows, groups=groups
+        )
 
     def _dense(self, x: te.Tensor, conv: Conv, steps: Sequence[Expr]) -> Callable[[Position, Expr], Expr]:
         """Each line of the image is read as one vector, so that a word may span taps."""

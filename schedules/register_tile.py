@@ -26,6 +26,7 @@ from ..sizes.symbolic import (
     typical,
     unravel,
 )
+from .blocks import BLOCKED
 from .passes.versions import expected
 
 # Block annotation on the accumulating stage. Its value is `Tile` as a list, then `row_axes` and `groups`.
@@ -99,6 +100,8 @@ class Tile:
     # Weights are packed in panels as wide as the tile. If not, this wide, and read `vector` columns at a time.
     panel: int = 0
     vector: int = 0
+    # If not banded, this many tiles of rows go through all blocks of columns before the next do. 0 is all of them.
+    sweep: int = 0
 
     def down(self, rows: Extent) -> Cover:
         return Cover(rows, self.rows, self.may_overlap)
@@ -125,7 +128,8 @@ class Position:
     # The conditions for each not to overhang the result.
     has_row: list[Expr]
     has_column: list[Expr]
-    # The row within its tile, how many the tile has, and `Cover.is_whole` for them.
+    # The tile's index along the rows, the row within it, how many it has, and `Cover.is_whole` for them.
+    row_tile: Expr
     offset: Expr
     rows: int
     is_whole: Expr | None
@@ -171,33 +175,37 @@ def tiled(
     *,
     row_axes: int = 1,
     groups: int = 1,
+    blocks: Sequence[int] = (),
 ) -> te.Tensor:
     """A tensor of `finish(accumulated, indices)`, where `accumulate` gives each element's reduction.
 
     Columns are the last axis, in `groups` that no tile straddles. Rows are the `row_axes` before it, flattened.
+    `blocks` are sizes along the leading axes and then in tiles of rows, as `BLOCKED` takes them.
     """
     split = len(shape) - 1 - row_axes
     row_shape, width = shape[split:-1], shape[-1] // groups
     down, across = tile.down(product(row_shape)), tile.across(width)
-    blocks = across.count
+    count = across.count
 
     def accumulator(*indices: Expr) -> Expr:
         *leading, row_tile, block, offset, lane = indices
-        group, within = (block // blocks, block % blocks) if groups > 1 else (index(0), block)
+        group, within = (block // count, block % count) if groups > 1 else (index(0), block)
         row, column = down.start(row_tile) + offset, across.start(within) + lane
         inside = down.holds(row), across.holds(column)
-        return accumulate(Position(leading, row, group, column, block, lane, *inside, offset, tile.rows, down.is_whole))
+        return accumulate(
+            Position(leading, row, group, column, block, lane, *inside, row_tile, offset, tile.rows, down.is_whole)
+        )
 
     tiles = te.compute(
-        (*shape[:split], down.count, groups * blocks, tile.rows, tile.columns),
+        (*shape[:split], down.count, groups * count, tile.rows, tile.columns),
         accumulator,
         f"{name}_tile",
-        attrs={ANNOTATION: [*map(int, astuple(tile)), row_axes, groups]},
+        attrs={ANNOTATION: [*map(int, astuple(tile)), row_axes, groups], BLOCKED: list(blocks)},
     )
 
     def element(*indices: Expr) -> Expr:
         group, column = (indices[-1] // width, indices[-1] % width) if groups > 1 else (0, indices[-1])
         (row_tile, offset), (block, lane) = down.locate(ravel(indices[split:-1], row_shape)), across.locate(column)
-        return finish(tiles(*indices[:split], row_tile, group * blocks + block, offset, lane), indices)
+        return finish(tiles(*indices[:split], row_tile, group * count + block, offset, lane), indices)
 
     return te.compute(shape, element, name)

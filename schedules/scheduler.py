@@ -16,6 +16,11 @@ from .winograd import Winograd
 class Scheduler(Protocol):
     """Each function returned is scheduled and free of blocks."""
 
+    @property
+    def lanes(self) -> int:
+        """The float32 values in a CPU's vector. 0 on a GPU, whose kernels are not cut into blocks for a cache."""
+        ...
+
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:
         """Batch norm or its gradient, taking tensors in `kernel.caller_shapes`."""
         ...

@@ -12,6 +12,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV, ScheduleError
 
 from ..sizes.symbolic import Shape, collect, plain, same, typical
 from . import register_tile, roles
+from .blocks import BLOCKED
 from .conv import MATERIALIZE
 from .epilogue import SCOPE, align_epilogues, hide_tile_reads
 from .sealing import costly_calls
@@ -44,8 +45,7 @@ class Stage:
     def is_regular(self) -> bool:
         """Whether it is a plain TE stage, with one loop for each axis, as opposed to hand-written loops."""
         kinds = {var.iter_type for var in self.node.iter_vars}
-        loops = self.sch.get_loops(self.block)
-        return kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} and len(loops) == len(self.node.iter_vars)
+        return kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} and len(self.loops) == len(self.node.iter_vars)
 
     @property
     def iterations(self) -> int:
@@ -62,6 +62,16 @@ class Stage:
     @property
     def producers(self) -> list[Stage]:
         return [Stage(self.sch, block) for block in self.sch.get_producers(self.block)]
+
+    @property
+    def loops(self) -> list[LoopRV]:
+        """All but the one that counts its blocks."""
+        return list(self.sch.get_loops(self.block))[self.is_blocked :]
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a schedule has cut it into blocks."""
+        return any(BLOCKED in self.sch.get(loop).annotations for loop in list(self.sch.get_loops(self.block))[:1])
 
     @property
     def role(self) -> roles.Role:

@@ -30,7 +30,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Graph = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pb, .pbtxt, .keras or .h5 file, or a SavedModel.")]
+Graph = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="A .pb, .pbtxt, .keras, .h5, .tflite or .meta file, a SavedModel, or a tfjs model."
+    ),
+]
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A TensorFlow model, or a file written by compile.")]
 Shapes = Annotated[
     list[str] | None,
@@ -394,6 +399,14 @@ def _refuse_overwriting(out: Path | None, model: Path, inputs: dict[str, str] | 
 
 
 def _model_files(model: Path) -> list[Path]:
-    folder = model if model.is_dir() else model.parent if model.stem == "saved_model" else None
-    parts = [*folder.glob("saved_model.pb*"), *folder.glob("variables/*")] if folder else []
-    return sorted(path for path in parts or [model, *model.glob("*")] if path.is_file())
+    """With those beside it that hold its weights."""
+    if model.is_dir() or model.stem == "saved_model":
+        folder = model if model.is_dir() else model.parent
+        paths = [*folder.glob("saved_model.pb*"), *folder.glob("variables/*")] or list(model.glob("*"))
+    elif model.suffix == ".json":
+        paths = [*model.parent.glob("*.bin"), *model.parent.glob("*shard*of*")]
+    elif model.name == "checkpoint" or model.suffix.startswith((".meta", ".index", ".data-")) or not model.exists():
+        paths = [path for each in ("checkpoint", "*.meta", "*.index", "*.data-*") for path in model.parent.glob(each)]
+    else:
+        paths = []
+    return sorted(path for path in {model, *paths} if path.is_file())

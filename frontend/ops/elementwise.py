@@ -51,7 +51,7 @@ _BINARY = {
 }
 # Relax has no operator for these.
 _SCALAR = {
-    **{"Log1p": special.LIBRARY["log1p"], "Expm1": special.expm1, "Erfc": special.LIBRARY["erfc"]},
+    **{"Log1p": special.log1p, "Expm1": special.expm1, "Erfc": special.erfc},
     **{"Elu": special.elu, "Selu": special.selu, "Softplus": special.softplus, "Softsign": special.softsign},
 }
 _SCALAR_BINARY = {

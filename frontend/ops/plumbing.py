@@ -69,7 +69,7 @@ def variable(scope: Scope, node: NodeDef, inputs: list[Value]) -> list[Value]:
         else:
             value = constant(stored)
     else:
-        remedy = "pass a SavedModel or a frozen graph, or pin it with constants="
+        remedy = "pass a SavedModel, a checkpoint or a frozen graph, or pin it with constants="
         value = Failure(f"{label(node)}: the variable has no value; {remedy}")
     context.handles[value] = name
     return [value]

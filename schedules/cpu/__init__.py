@@ -6,6 +6,7 @@ from tvm import tirx
 
 from ...base.declines import Declined
 from ...sizes.symbolic import Extent
+from ..blocks import interleave
 from ..conv import Conv
 from ..dots import accumulated
 from ..integer_conv import IntegerConv, Plan
@@ -22,6 +23,10 @@ from .prefetch import prefetch_weights
 @dataclass(frozen=True)
 class CpuScheduler:
     machine: Machine
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes
 
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:
         return batch_norm.build(kernel, self.machine)
@@ -42,5 +47,5 @@ class CpuScheduler:
 
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         sch, _ = general.schedule(func, self.machine)
-        func = remove_blocks(prefetch_weights(sch.mod["main"]))
+        func = interleave(remove_blocks(prefetch_weights(sch.mod["main"])), general.kind_of_blocks(sch, self.machine))
         return split_versions(accumulated(func))

@@ -7,9 +7,11 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
-from ...sizes.symbolic import ceil_div, collect, is_one, is_static, typical
+from ...sizes.symbolic import ceil_div, collect, is_one, is_static, same, typical
 from .. import register_tile
+from ..blocks import BLOCKED, BY_ROWS
 from ..passes.guards import PEEL, UNSWITCH
+from ..reduce import IN_LANES
 from ..stages import Stage, prepare, stages
 from ..winograd import SMALL_MATRIX
 from .by_lane import BY_LANE
@@ -30,7 +32,28 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tuple[s_tir.Schedule, lis
     """The schedule, and the name of the rule that took each stage."""
     sch = prepare(func)
     remaining = [stage for stage in stages(sch) if not any(each.is_tiled for each in stage.producers)]
+    for stage in remaining:
+        _cut_into_blocks(stage)
     return sch, [next(rule for rule in _RULES if rule(stage, machine)).__name__ for stage in remaining]
+
+
+def _cut_into_blocks(stage: Stage) -> None:
+    """Put a loop over blocks around the stage. Inside it there is still one loop for each axis."""
+    sch, func = stage.sch, stage.sch.mod["main"]
+    sizes = list(map(int, stage.node.annotations.get(BLOCKED, ())))
+    if BY_ROWS in func.attrs and same(stage.shape[:1], list(filter(tirx.is_buffer_var, func.params))[-1].shape[:1]):
+        sizes = [int(func.attrs[BY_ROWS])]
+    if sizes:
+        loops = stage.consumers[0].loops if stage.is_tiled else stage.loops
+        outer, inner = zip(*(sch.split(loop, [None, n]) for loop, n in zip(loops, sizes, strict=False)), strict=True)
+        sch.reorder(*outer, *inner)
+        sch.annotate(_fused(sch, outer), BLOCKED, sizes)
+
+
+def kind_of_blocks(sch: s_tir.Schedule, machine: Machine) -> tirx.ForKind:
+    """Whether threads share a function's blocks."""
+    work = sum(stage.iterations * (1 if stage.is_tiled else RESULT_COST) for stage in stages(sch) if stage.is_blocked)
+    return tirx.ForKind.PARALLEL if machine.threaded and work >= PARALLEL_MULTIPLIES else tirx.ForKind.SERIAL
 
 
 def as_written(stage: Stage, machine: Machine) -> bool:
@@ -46,12 +69,15 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     tile, row_axes, _ = register_tile.layout_of(stage.node)
     reductions = len(stage.node.iter_vars) - len(stage.shape)
 
-    *leading, row_tile, block, row, lane = sch.get_loops(result.block)
+    *leading, row_tile, block, row, lane = result.loops
     if tile.lines > 1:
         groups, line = sch.split(leading[-1], [None, tile.lines])
         outer = [*leading[:-1], groups, row_tile, block, line]
     elif leading:
         outer = [*leading, block, row_tile] if tile.banded else [block, *leading, row_tile]
+    elif tile.sweep and not tile.banded:
+        sweeps, row_tile = sch.split(row_tile, [None, tile.sweep])
+        outer = [sweeps, block, row_tile]
     else:
         outer = [row_tile, block] if tile.banded else [block, row_tile]
     sch.reorder(*outer, row, lane)
@@ -78,10 +104,10 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
             sch.unroll(taps[-1])
             sch.annotate(taps[-1], UNSWITCH, 1)
         sch.annotate(row_tile, PEEL, 1)
-    elif not tile.banded or (leading and row_axes > 1):
+    elif not result.is_blocked and (not tile.banded or (leading and row_axes > 1)):
         sch.annotate(steps[-1], NEXT_BLOCK, len(leading) if tile.banded else 0)
     work = stage.iterations + RESULT_COST * math.prod(map(typical, stage.shape))
-    if machine.threaded and work >= PARALLEL_MULTIPLIES:
+    if machine.threaded and work >= PARALLEL_MULTIPLIES and not result.is_blocked:
         sch.parallel(_fused(sch, tasks))
     sch.decompose_reduction(stage.block, steps[0])
     return True
@@ -91,22 +117,36 @@ def small_matrices(stage: Stage, machine: Machine) -> bool:
     """Take a matrix of vectors through a chain of stages without leaving the registers. The last places them all."""
     if not stage.has(SMALL_MATRIX):
         return False
-    if stage.consumers:
+    if any(each.has(SMALL_MATRIX) for each in stage.consumers):
         return True
     sch, chain = stage.sch, [stage]
-    i, j, *places, channel = sch.get_loops(stage.block)
+    *places, channel = stage.loops
+    first = int(stage.node.annotations[SMALL_MATRIX])
+    i, j = places.pop(first), places.pop(first)
     vector, lane = sch.split(channel, [None, machine.lanes])
     sch.reorder(*places, vector, i, j, lane)
-    while producers := chain[-1].producers:
+    while producers := [each for each in chain[-1].producers if each.has(SMALL_MATRIX)]:
         chain += producers
         sch.compute_at(chain[-1].block, vector)
         sch.set_scope(chain[-1].block, 0, "local")
     for each in chain:
-        *_, i, j, lane = sch.get_loops(each.block)
-        sch.unroll(i)
-        sch.unroll(j)
+        *others, lane = each.loops
+        for loop in others[-2:]:
+            sch.unroll(loop)
         sch.vectorize(lane)
     _share(stage, machine, places)
+    return True
+
+
+def reduce_in_lanes(stage: Stage, machine: Machine) -> bool:
+    """Each lane takes its share of a row. The rows of a block go together, so that their chains overlap."""
+    if not stage.has(IN_LANES):
+        return False
+    sch, (row, lane, step) = stage.sch, stage.loops
+    sch.reorder(step, row, lane)
+    sch.unroll(row)
+    sch.vectorize(lane)
+    sch.decompose_reduction(stage.block, step)
     return True
 
 
@@ -114,7 +154,7 @@ def reduce_across_rows(stage: Stage, machine: Machine) -> bool:
     """A reduction that keeps the input's last axis adds whole vectors."""
     if not stage.reduces or not stage.shape or not _is_read_contiguously(stage, len(stage.shape) - 1):
         return False
-    sch, loops = stage.sch, stage.sch.get_loops(stage.block)
+    sch, loops = stage.sch, stage.loops
     (*leading, column), steps = loops[: len(stage.shape)], loops[len(stage.shape) :]
     strip, lane = sch.split(column, [None, min(_extent(sch, column), STRIP_VECTORS * machine.lanes)])
     sch.reorder(*steps, lane)
@@ -128,7 +168,7 @@ def reduce_along_rows(stage: Stage, machine: Machine) -> bool:
     """Any other reduction: a few results at once, so that their chains of additions overlap."""
     if not stage.reduces:
         return False
-    sch, loops = stage.sch, stage.sch.get_loops(stage.block)
+    sch, loops = stage.sch, stage.loops
     results, steps = loops[: len(stage.shape)], loops[len(stage.shape) :]
     if results:
         count = math.prod(map(typical, stage.shape))
@@ -145,7 +185,7 @@ def reduce_along_rows(stage: Stage, machine: Machine) -> bool:
 
 def elementwise(stage: Stage, machine: Machine) -> bool:
     """Vectors along the last axis, or along several where the last is short."""
-    sch, loops = stage.sch, stage.sch.get_loops(stage.block)
+    sch, loops = stage.sch, stage.loops
     inner = 1
     if not stage.count(tirx.LE, tirx.LT) or _is_flat(stage):
         while inner < len(loops) and math.prod(map(typical, stage.shape[-inner:])) < 4 * machine.lanes:
@@ -168,6 +208,7 @@ _RULES: Sequence[Callable[[Stage, Machine], bool]] = (
     as_written,
     register_tiles,
     small_matrices,
+    reduce_in_lanes,
     reduce_across_rows,
     reduce_along_rows,
     elementwise,
@@ -183,7 +224,7 @@ def _vectorize(sch: s_tir.Schedule, loop: LoopRV, machine: Machine) -> None:
 
 
 def _share(stage: Stage, machine: Machine, tasks: Sequence[LoopRV]) -> None:
-    if not machine.threaded or stage.iterations < PARALLEL_ELEMENTS:
+    if not machine.threaded or stage.iterations < PARALLEL_ELEMENTS or stage.is_blocked:
         return
     # Each fused loop costs a division per task, so take only as many as give the threads enough to share.
     counts = [_extent(stage.sch, loop) for loop in tasks]

@@ -9,6 +9,7 @@ from tvm.ir import Expr, TensorLoad
 from tvm.ir.transform import Pass, Sequential
 
 from ...sizes.symbolic import index, is_one, is_static, product
+from ..blocks import MAX_BLOCK_BYTES
 from ..passes.flat_buffers import flatten_buffers
 from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.signature import with_element_alignment
@@ -18,7 +19,6 @@ from .byte_instructions import use_byte_instructions
 from .streaming import apply_hints
 
 PIPELINE = "tvm_bn.cpu"
-MAX_STACK_BYTES = 64 << 10
 
 
 def remove_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -57,7 +57,7 @@ def _allocate_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def place(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
         buffer = allocation.buffer
         size = product(buffer.shape) * tvm.DataType(buffer.dtype).itemsize
-        if not is_static(size) or size > MAX_STACK_BYTES:
+        if not is_static(size) or size > MAX_BLOCK_BYTES:
             return allocation
         return tirx.AllocBuffer(buffer, {**allocation.annotations, "disable_lower_builtin": tirx.const(1)})
 

@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Expr, TensorLoad
 
 from ...sizes.symbolic import ceil_div, collect, index, plain, product, ravel, typical
+from ..register_tile import layout_of
 from .streaming import prefetch
 
 # On the innermost loop of a tile's reduction. Its value counts the tile's axes that select weights, before rows.
@@ -49,6 +50,8 @@ def _requests(tile: s_tir.SBlockRealize, func: tirx.PrimFunc, stack: int) -> lis
     ]
     if not packed:
         return []
+    if (sweep := layout_of(tile.block)[0].sweep) and results == 4:
+        sizes, values[0] = (sweep, *sizes[1:]), values[0] % sweep
     weights, sharing = packed[0], [*range(stack, block), *range(results, len(axes))]
     current = ravel([*values[:stack], values[block]], [*sizes[:stack], sizes[block]])
     step = ravel([values[n] for n in sharing], [sizes[n] for n in sharing])

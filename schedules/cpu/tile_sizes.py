@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from ...base.declines import Declined
 from ...sizes.symbolic import Extent, ceil_div, product, round_up, smallest, typical
-from .. import winograd
+from ..blocks import MAX_BLOCK_BYTES
 from ..conv import Conv
 from ..dots import Dot
 from ..integer_conv import IntegerConv
 from ..register_tile import Tile
 from ..window import tap_count
+from ..winograd import POINTS, Winograd
 from .machine import Machine
 
 Option = TypeVar("Option")
@@ -27,12 +28,18 @@ MAX_VECTORS = 8
 LINE_COLUMNS = 16
 # Weights up to this size stay in the L2 cache while rows pass by.
 CACHED_WEIGHT_BYTES = 512 << 10
+# Where they do not, rows up to this size stay there while the weights pass by.
+CACHED_INPUT_BYTES = 600 << 10
 # Fewer bands of rows than this would be shared unevenly among threads.
 MIN_BANDS = 4
 # Measured in ResNet-50: a core's cycles to fetch a vector of weights from beyond its own caches, and to take one
 # vector through a Winograd transform.
 VECTOR_FETCH_CYCLES = 15
 TRANSFORM_CYCLES = 16
+# The same from its second-level cache, and the most transformed weights that stay there beside a block.
+CACHED_FETCH_CYCLES = 3
+CACHED_TRANSFORM_CYCLES = 6
+CACHED_WINOGRAD_BYTES = 640 << 10
 # LLVM unrolls a loop of this many dot products, and then holds the operands of several steps at once.
 UNROLLED_STEPS = 8
 
@@ -45,11 +52,14 @@ def conv_tile(conv: Conv, machine: Machine) -> Tile:
     widest = panel if panel and width % panel else MAX_VECTORS * machine.lanes
     by_lane = machine.multiplies_by_lane and depth % machine.lanes == 0
     rows, columns = _product_tile(conv.rows, width, min(widest, round_up(width, machine.lanes)), by_lane, machine)
-    weight_bytes = 4 * tap_count(conv.window) * conv.channels // conv.groups * conv.features
     has_few_rows = conv.is_pointwise and ceil_div(typical(conv.rows), rows) < MIN_BANDS
     # Where every layer is banded, each core goes on with the rows that it has just written.
-    banded = weight_bytes <= CACHED_WEIGHT_BYTES and not has_few_rows
-    return Tile(rows, columns, banded, may_overlap=True, panel=panel, vector=machine.lanes)
+    banded = 4 * tap_count(conv.window) * depth * conv.features <= CACHED_WEIGHT_BYTES and not has_few_rows
+    tile = Tile(rows, columns, banded, may_overlap=True, panel=panel, vector=machine.lanes)
+    sweeps = ceil_div(typical(conv.rows) * conv.channels * 4, CACHED_INPUT_BYTES)
+    if banded or not conv.is_pointwise or sweeps < 2:
+        return tile
+    return replace(tile, sweep=ceil_div(ceil_div(typical(conv.rows), rows), round_up(sweeps, 2)))
 
 
 def _common_panel(width: int) -> int:
@@ -70,19 +80,39 @@ def for_integers(machine: Machine, layer: IntegerConv, dot: Dot | None) -> Machi
     )
 
 
-def fastest_winograd(conv: Conv, machine: Machine) -> winograd.Winograd | Declined | None:
+def fastest_winograd(conv: Conv, machine: Machine) -> Winograd | Declined | None:
     if conv.channels % machine.lanes:
         return Declined(f"its input channels are no multiple of {machine.lanes}")
-    pairs, pixels = conv.channels * ceil_div(conv.features, machine.lanes), product(conv.result_shape[:-1])
+    vectors = ceil_div(conv.features, machine.lanes)
+    pairs, pixels = conv.channels * vectors, product(conv.result_shape[:-1])
+    # Two multiply-adds start in a cycle, unless each needs a load of its own.
+    rate = 2 if vectors > 1 else 1.3
+    transformed = conv.channels / machine.lanes + vectors
 
-    def cycles(plan: winograd.Winograd | None, guess: Guess) -> float:
+    def cycles(plan: Winograd | None, guess: Guess) -> float:
         if plan is None:
-            return 9 * pairs * max(guess(pixels) / 2, VECTOR_FETCH_CYCLES)
-        patches, vectors = guess(plan.dense.rows), (conv.channels + conv.features) / machine.lanes
-        products = pairs * max(patches / 2, VECTOR_FETCH_CYCLES)
-        return plan.side**2 * (products + patches * vectors * TRANSFORM_CYCLES)
+            return 9 * pairs * max(guess(pixels) / rate, VECTOR_FETCH_CYCLES)
+        if not plan.patches:
+            patches = guess(plan.dense.rows)
+            products = pairs * max(patches / rate, VECTOR_FETCH_CYCLES)
+            return plan.side**2 * (products + patches * transformed * TRANSFORM_CYCLES)
+        blocks = guess(conv.shape[0] * plan.grid[0] * ceil_div(plan.grid[1], plan.patches))
+        products = pairs * (max(plan.patches / rate, CACHED_FETCH_CYCLES) + 0.5)
+        # Both cores fetch every weight, and one may be left with a block more.
+        block = products + plan.patches * transformed * CACHED_TRANSFORM_CYCLES
+        return plan.side**2 * ((blocks + 0.5) * block + 2 * pairs * VECTOR_FETCH_CYCLES)
 
-    return _cheapest([None, *(winograd.Winograd(conv, m) for m in winograd.POINTS)], cycles, pixels)
+    def fits(plan: Winograd) -> bool:
+        vector_bytes = 4 * machine.lanes * plan.side**2
+        return not plan.patches or (
+            pairs * vector_bytes <= CACHED_WINOGRAD_BYTES
+            and plan.patches * (transformed + vectors) * vector_bytes <= MAX_BLOCK_BYTES
+            # Otherwise the elements of a patch would all fall into one set of the cache.
+            and plan.patches * conv.channels * 4 % 4096 != 0
+        )
+
+    plans = [Winograd(conv, m, patches, machine.lanes) for m in POINTS for patches in (0, *range(4, MAX_ROWS + 1))]
+    return _cheapest([None, *filter(fits, plans)], cycles, pixels)
 
 
 def vector_tile(rows: Extent, columns: Extent, machine: Machine) -> Tile:

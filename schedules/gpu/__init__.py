@@ -21,6 +21,7 @@ from .batch_norm_plan import Tuning
 @dataclass(frozen=True)
 class GpuScheduler:
     tuning: Tuning = field(default_factory=Tuning)
+    lanes = 0
 
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:
         return batch_norm.build(kernel, self.tuning)

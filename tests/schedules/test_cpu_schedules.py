@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import tvm_ffi
+from cases import CASES, fusions
 from cases.layers import weights
 from harness import Case, assert_all_match, normal, tf
 from tvm import tirx
@@ -13,6 +14,7 @@ from tvm import tirx
 import tvm_bn
 from tvm_bn import compiler
 from tvm_bn.codegen import backends, llvm
+from tvm_bn.lowering.program import Repeat
 from tvm_bn.runtime import host
 from tvm_bn.schedules import winograd
 from tvm_bn.schedules.conv import Conv
@@ -41,13 +43,22 @@ def conv(x, taps=1, features=48, stride=1):
 RULES = {
     "conv_and_epilogue": (lambda x: tf.nn.relu(conv(x) + weights(48) + x), [["register_tiles"]]),
     "padded_conv": (lambda x: conv(x, 5), [["elementwise", "register_tiles"]]),
+    "prologue": (
+        lambda x: conv(x * tf.reduce_max(x, [1, 2], True)),
+        [["reduce_across_rows", "elementwise"], ["elementwise", "register_tiles"]],
+    ),
+    "winograd_in_blocks": (
+        lambda x: tf.nn.relu(conv(tf.reshape(x, (1, 42, 56, 16)), 3)),
+        [[*["small_matrices"] * 3, "register_tiles", "small_matrices", "register_tiles"]],
+    ),
     "winograd": (
-        lambda x: tf.nn.relu(conv(x, 3)),
+        lambda x: tf.nn.relu(conv(x, 3, 256)),
         [["small_matrices"] * 3, ["register_tiles"], ["elementwise", "register_tiles"]],
     ),
     "pool": (lambda x: tf.nn.max_pool2d(x, 3, 2, "SAME"), [["register_tiles"]]),
     "sum_of_pixels": (lambda x: tf.reduce_sum(x, [1, 2]), [["reduce_across_rows", "elementwise"]]),
-    "sum_of_channels": (lambda x: tf.reduce_sum(x, 3), [["reduce_along_rows", "elementwise"]]),
+    "sum_of_channels": (lambda x: tf.reduce_sum(x, 3), [["reduce_in_lanes", "reduce_along_rows", "elementwise"]]),
+    "sum_of_few_channels": (lambda x: tf.reduce_sum(tf.reshape(x, (-1, 6)), 1), [["reduce_along_rows", "elementwise"]]),
     "arithmetic": (lambda x: tf.tanh(x) * 2 + x, [["elementwise"]]),
 }
 
@@ -160,3 +171,42 @@ def test_code_grows_linearly_with_nesting(dtype):
         return Case("nested", nested, [normal(4, 64, dtype=dtype)]).compile().source().count("\n")
 
     assert lines(8) < 5 * lines(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("rows-gradient", {"rows": (2, 5)}),
+        ("epilogues-through_reshapes", {"dense_add": (3, 3), "add": (0, 0), "multiply": (0, 0)}),
+        ("group_norms", {"moments": (3, 3), "mean": (0, 0), "relu": (0, 0)}),
+        ("epilogues-batch_norm", {"": (1, 1)}),
+        ("joined-dense_block", {"concatenate": (0, 0), "batch_norm": (0, 0)}),
+        ("joined-near_misses", {"concatenate": (4, 4)}),
+        ("joined-u_net", {"concatenate": (0, 0), "transpose_add_relu": (1, 1), "multiply": (0, 0)}),
+        ("layers-bfloat16", {"batch_norm": (0, 0), "winograd": (1, 1)}),
+        ("winograd-fed_weights", {"winograd_weights": (2, 2), "winograd_filter_grad": (1, 1)}),
+        ("strides-hoisted", {"strided_slice": (0, 1), "conv": (8, 8)}),
+    ],
+)
+def test_launches_that_fusion_leaves(name, expected):
+    """By the start of their names, the fewest and the most."""
+    (case,) = (each for each in CASES if each.name == name)
+    names = [step.kernel.name for step in compiler.lowered(case.module(), SKYLAKE).steps]
+    for start, (fewest, most) in expected.items():
+        assert fewest <= sum(each.startswith(start) for each in names) <= most, names
+
+
+def test_group_norm_keeps_its_accuracy_far_from_zero():
+    x = np.random.default_rng(0).normal(1e4, 1, (2, 40, 41, 8)).astype("f")
+    (y,) = Case("far", lambda x: tf.nn.moments(x, (1, 2))[1], (x,)).compile().run({"x0": x})
+    np.testing.assert_allclose(y, x.astype("d").var((1, 2)), rtol=2e-6)
+
+
+def test_layer_norm_is_one_kernel():
+    assert len(lowered(fusions.layer_norm, normal(2, 50, 96), batched=1).steps) == 1
+
+
+@pytest.mark.parametrize(("batch", "unknown_batch", "loops"), [(7, 0, 1), (7, 1, 1), (2, 0, 0)])
+def test_a_batch_goes_by_examples_if_it_overflows_the_cache(batch, unknown_batch, loops):
+    program = lowered(fusions.large_batch, normal(batch, 36, 37, 3), normal(64), batched=unknown_batch)
+    assert sum(isinstance(step, Repeat) for step in program.steps) == loops

@@ -64,17 +64,17 @@ class GuardedModel:
             for tensor in step.tensors[-step.kernel.temporaries :]
         }
         table = unaligned_buffer("addresses", (len(self._storages),), "int64")
-        usual_address, usual_body = Entry._address, Entry.body
+        usual_address, usual_body = Entry._start, Entry.body
 
-        def address(entry, tensor):
-            if tensor.storage not in self._storages:
-                return usual_address(entry, tensor)
-            return tirx.handle_add_byte_offset(entry._weights, table[self._storages.index(tensor.storage)])
+        def address(entry, storage):
+            if storage not in self._storages:
+                return usual_address(entry, storage)
+            return tirx.handle_add_byte_offset(entry._weights, table[self._storages.index(storage)])
 
         def body(entry):
             return tirx.stmt_seq(tirx.DeclBuffer(table, data=entry._weights), usual_body(entry))
 
-        with mock.patch.multiple(Entry, _address=address, body=body):
+        with mock.patch.multiple(Entry, _start=address, body=body):
             # The table of addresses takes the place of the weights.
             stand_in = replace(program, weights=np.empty(8 * len(self._storages), np.uint8))
             artifact = compiler.generate(stand_in, mod, target)

@@ -15,11 +15,25 @@ from tvm import tirx
 from tvm.ir import Call, CallingConv, Expr, GlobalVar, PointerType, PrimType, StringImm, Var
 
 from ..lowering.memory import ALIGNMENT
-from ..lowering.program import Assign, Branch, Check, Compare, Kernel, Launch, Loop, Program, Space, Step, Tensor
+from ..lowering.program import (
+    Assign,
+    Branch,
+    Check,
+    Compare,
+    Kernel,
+    Launch,
+    Loop,
+    Program,
+    Repeat,
+    Space,
+    Step,
+    Storage,
+    Tensor,
+)
 from ..runtime.heap import NO_ROOM
 from ..schedules.passes.float16 import lower_float16
 from ..schedules.passes.signature import unaligned_buffer
-from ..sizes.symbolic import Extent, index, substitute
+from ..sizes.symbolic import Extent, index, is_zero, substitute
 
 STATUS = PrimType("int32")
 # Sizes from the data are cut off here, far beyond any memory, so that sums of them cannot overflow.
@@ -59,6 +73,10 @@ class Entry:
             return tirx.IfThenElse(self._size(step.margin) < 0, leave(step.message + 1), None)
         if isinstance(step, Assign):
             return self._assign(self._entries[step.size], step.value)
+        if isinstance(step, Repeat):
+            return tirx.For(
+                step.number, index(0), self._size(step.count), tirx.ForKind.SERIAL, self._sequence(step.body)
+            )
         flag = unaligned_buffer("flag", (1,), "int8")
         view, holds = tirx.DeclBuffer(flag, data=self._address(step.condition)), flag[0] != tirx.const(0, "int8")
         if isinstance(step, Check):
@@ -98,7 +116,11 @@ class Entry:
         return substitute(index(extent), self._found) if self._found else index(extent)
 
     def _address(self, tensor: Tensor) -> Expr:
-        space, place = tensor.storage.space, tensor.storage.place
+        start = self._start(tensor.storage)
+        return start if is_zero(tensor.offset) else tirx.handle_add_byte_offset(start, self._size(tensor.offset))
+
+    def _start(self, storage: Storage) -> Expr:
+        space, place = storage.space, storage.place
         if space is Space.ARGUMENT:
             return self._arguments[place]
         offset = self._table[place] if space is Space.HEAP else index(place)

@@ -121,7 +121,7 @@ class _InterruptibleEntry(Entry):
         return tirx.stmt_seq(tirx.AllocBuffer(self._since_poll), self._count(0), super().body())
 
     def _iteration(self, loop: Loop) -> tirx.Stmt:
-        sizes = [tensor.storage.nbytes for step in walk([loop]) for tensor in touched(step)]
+        sizes = [tensor.nbytes for step in walk([loop]) for tensor in touched(step)]
         nbytes = sum(sizes) if is_static(*sizes) else BYTES_BETWEEN_POLLS
         handled = tirx.IfThenElse(tirx.call_extern("int32", "tvm_bn_handle_signals") != 0, leave(INTERRUPTED), None)
         poll = tirx.IfThenElse(self._since_poll[0] >= BYTES_BETWEEN_POLLS, tirx.stmt_seq(self._count(0), handled), None)

@@ -58,7 +58,7 @@ def file_entry(source: Any, options: Mapping[str, Any], target: Mapping[str, Any
         return None
     path = Path(source)
     # A SavedModel has its weights in other files.
-    if path.suffix not in (".pb", ".pbtxt") or path.stem == "saved_model":
+    if path.suffix not in (".pb", ".pbtxt", ".tflite") or path.stem == "saved_model":
         return None
     with contextlib.suppress(OSError, TypeError, ValueError):
         if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:

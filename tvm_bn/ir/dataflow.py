@@ -154,7 +154,9 @@ class _Rewriter(relax.PyExprMutator):
             return
         # Replacements keep their variable, so what rules have read from the old function stays valid.
         outcome = self.rule(binding.var, binding.value, self.flow) if op_name(binding.value) else None
-        if (replacement := accepted(outcome, binding.var.name, self.rule.__name__)) is not None:
+        if (
+            replacement := accepted(outcome, binding.var.name, getattr(self.rule, "func", self.rule).__name__)
+        ) is not None:
             self.fired = True
             binding = relax.VarBinding(binding.var, self.builder_.normalize(replacement))
         self.builder_.emit_normalized(binding)

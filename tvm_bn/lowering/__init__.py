@@ -1,30 +1,44 @@
 """From rewritten Relax to a `Program`: scheduled kernels, the order of their launches, and planned memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 from tvm.ir import Call, Expr, Var
 
-from ..ir.dataflow import bindings, functions, tidy
+from ..ir.dataflow import apply, bindings, functions, tidy
 from ..ir.operators import OPAQUE, op_name
 from ..schedules.scheduler import Scheduler
 from ..sizes.symbolic import index, own, substitute
+from . import neighbours
+from .examples import by_examples
 from .flatten import flatten
+from .group_norms import fuse_group_norms
 from .legalize import legalize
 from .program import Program
+from .rows import fuse_rows
+from .views import keep_concatenation_apart
 
 # Longer chains of fused operators gain nothing, and their schedules take quadratic time.
 MAX_FUSED_OPERATORS = 32
 
 
 def lower(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
+    if scheduler.lanes:
+        mod = apply(by_examples(mod), partial(keep_concatenation_apart, scheduler.lanes))
     return flatten(fuse(mod, scheduler), scheduler)
 
 
 def fuse(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     """Relax that calls one kernel for each group of operators."""
+    if scheduler.lanes:
+        mod = apply(
+            fuse_rows(fuse_group_norms(mod), scheduler.lanes),
+            partial(neighbours.as_epilogue, scheduler),
+            partial(neighbours.with_prologue, scheduler),
+        )
     mod = _with_patterns(relax.transform.ConvertToDataflow(min_size=1)(tidy(legalize(mod, scheduler))))
     with tvm.ir.transform.PassContext(config={"relax.FuseOps.max_depth": MAX_FUSED_OPERATORS}):
         mod = _with_named_sizes(_with_scalar_sizes(relax.transform.FuseOps()(mod)))

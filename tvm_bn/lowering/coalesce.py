@@ -8,7 +8,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .program import Assign, Branch, Check, Launch, Loop, Program, Space, Step, Storage, Tensor, touched
+from .program import (
+    Branch,
+    Launch,
+    Loop,
+    Program,
+    Repeat,
+    Space,
+    Step,
+    Storage,
+    Tensor,
+    rebuilt,
+    touched,
+    walk,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +34,9 @@ class Access:
 
 
 def coalesce(program: Program, accesses: Mapping[Launch, Access]) -> None:
-    read_only = {tensor.storage for tensor in program.inputs}
+    # Kernels write into the results of a `Repeat` under other names.
+    gathered = [tensor for step in walk(program.steps) if isinstance(step, Repeat) for tensor in step.results]
+    read_only = {tensor.storage for tensor in (*program.inputs, *gathered)}
     copies = [(each.reads[0].storage, each.writes[0].storage) for each in accesses.values() if each.is_copy]
     copies = [(source, to) for source, to in copies if source.space is not Space.WEIGHTS and source not in read_only]
     if not copies:
@@ -41,8 +56,16 @@ def coalesce(program: Program, accesses: Mapping[Launch, Access]) -> None:
             for other in conflicts.pop(dropped, ()):
                 conflicts[kept].add(other)
                 conflicts[other].add(kept)
-    program.steps = _renamed(program.steps, merged, accesses)
-    program.outputs = [replace(each, storage=_root(merged, each.storage)) for each in program.outputs]
+
+    def moved(tensor: Tensor) -> Tensor:
+        return replace(tensor, storage=_root(merged, tensor.storage))
+
+    def launched(launch: Launch) -> Launch | None:
+        tensors = list(map(moved, launch.tensors))
+        is_needless = accesses[launch].is_copy and tensors[0].storage is tensors[1].storage
+        return None if is_needless else replace(launch, tensors=tensors)
+
+    program.steps, program.outputs = rebuilt(program.steps, moved, launched), list(map(moved, program.outputs))
 
 
 class _Liveness:
@@ -70,6 +93,8 @@ class _Liveness:
                 for _ in range(2):
                     tested = tested | self.before([*step.body, *step.head], tested, depth + 1)
                 live = self.before(step.head, tested, depth + 1)
+            elif isinstance(step, Repeat):
+                live = self.before(step.body, live, depth + 1)
             elif isinstance(step, Branch):
                 live = self.before(step.then, live, depth) | self.before(step.otherwise, live, depth) | condition
             else:
@@ -92,28 +117,3 @@ def _root(merged: Mapping[Storage, Storage], storage: Storage) -> Storage:
     while storage in merged:
         storage = merged[storage]
     return storage
-
-
-def _renamed(steps: Sequence[Step], merged: Mapping[Storage, Storage], accesses: Mapping[Launch, Access]) -> list[Step]:
-    def moved(tensor: Tensor) -> Tensor:
-        return replace(tensor, storage=_root(merged, tensor.storage))
-
-    result: list[Step] = []
-    for step in steps:
-        if isinstance(step, Launch):
-            tensors = list(map(moved, step.tensors))
-            if not accesses[step].is_copy or tensors[0].storage is not tensors[1].storage:
-                result.append(replace(step, tensors=tensors))
-        elif isinstance(step, Branch):
-            then, otherwise = (_renamed(side, merged, accesses) for side in (step.then, step.otherwise))
-            result.append(Branch(moved(step.condition), then, otherwise))
-        elif isinstance(step, Loop):
-            head, body = (_renamed(part, merged, accesses) for part in (step.head, step.body))
-            result.append(Loop(head, moved(step.condition), body))
-        elif isinstance(step, Check):
-            result.append(replace(step, condition=moved(step.condition)))
-        else:
-            result.append(
-                replace(step, value=moved(*touched(step))) if isinstance(step, Assign) and touched(step) else step
-            )
-    return result

@@ -1,6 +1,7 @@
 """Turn a Relax function of kernel calls into the steps of a `Program`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import tvm
@@ -15,8 +16,25 @@ from ..schedules.scheduler import Scheduler
 from ..sizes.symbolic import Extent, Shape, index, is_zero, plain, substitute, variables
 from . import memory
 from .coalesce import Access, coalesce
+from .examples import GATHER, SPLIT
 from .kernels import Kernels
-from .program import Assign, Branch, Check, Compare, Launch, Loop, Program, Space, Step, Tensor, touched, walk
+from .program import (
+    Assign,
+    Branch,
+    Check,
+    Compare,
+    Launch,
+    Loop,
+    Program,
+    Repeat,
+    Space,
+    Step,
+    Storage,
+    Tensor,
+    touched,
+    walk,
+)
+from .views import Place, place_parts
 
 # A tensor, a size, a shape, or a list of values.
 Value: TypeAlias = Any
@@ -38,7 +56,11 @@ def flatten(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
         tensor.storage.place = position
     for storage in {tensor.storage for step in walk(program.steps) for tensor in touched(step)}:
         storage.space = Space.HEAP if flattener.follows_data(storage.nbytes) else storage.space
+    reused = {
+        each.storage for launch, access in flattener.accesses.items() if access.is_copy for each in launch.tensors
+    }
     coalesce(program, flattener.accesses)
+    place_parts(program, flattener.places, reused)
     memory.plan(program)
     return program
 
@@ -66,6 +88,9 @@ class _Flattener:
         self.found: dict[Var, None] = {}
         # For the result of a branch or the state of a loop, the axes along which its size may change.
         self.varying: dict[Tensor, list[int]] = {}
+        self.places: dict[Storage, Place] = {}
+        # The number of the example that is being computed, and the position of its first step.
+        self.example: tuple[Var, int]
         self.calling: list[GlobalVar] = []
 
     def follows_data(self, *extents: Extent) -> bool:
@@ -124,7 +149,7 @@ class _Flattener:
         if name == "relax.call_tir":
             return self._call_kernel(call.args[0], self._value(call.args[1]), call.ty)
         if name == "relax.reshape":
-            return Tensor(self._value(call.args[0]).storage, self._shape(call.ty), dtype_of(call))
+            return replace(self._value(call.args[0]), shape=self._shape(call.ty))
         if name == "relax.assert_op":
             self.steps.append(Check(self._value(call.args[0]), len(self.messages)))
             self.messages.append(str(call.args[1].value))
@@ -134,11 +159,41 @@ class _Flattener:
         if name == SIZE_FROM:
             self.steps.append(Assign(size := self._new_size(), self._value(call.args[0]), str(call.attrs["origin"])))
             return (size,)
+        if name == SPLIT:
+            return self._split(list(map(self._value, call.args)))
+        if name == GATHER:
+            return self._gather(list(map(self._value, call.args))[:-1], self._allocate(call.ty))
         if name == UNSHAPED:
             return self._value(call.args[0])
         if isinstance(call.op, GlobalVar) and isinstance(self.mod[call.op], relax.Function):
             return self._call_function(call.op, [self._value(argument) for argument in call.args])
         raise Error(f"cannot compile the Relax operator {name or call.op}: it has no kernel for these shapes")
+
+    def _split(self, batches: list[Tensor]) -> Value:
+        """The steps from here to `_gather` are those of one example."""
+        self.example = Var("example", "int64"), len(self.steps)
+        return list(map(self._example_of, batches))
+
+    def _gather(self, examples: list[Tensor], batches: list[Tensor]) -> Value:
+        number, start = self.example
+        written = {
+            each.storage
+            for step in self.steps[start:]
+            if isinstance(step, Launch)
+            for each in self.accesses[step].writes
+        }
+        for example, batch in zip(examples, batches, strict=True):
+            part = self._example_of(batch)
+            if example.storage in written and example.storage not in self.places:
+                self.places[example.storage] = Place(part.storage, part.offset)
+            else:
+                self._launch(self.kernels.copy(example, part), Access([example], [part]))
+        self.steps[start:] = [Repeat(number, batches[0].shape[0], self.steps[start:], batches)]
+        return batches
+
+    def _example_of(self, batch: Tensor) -> Tensor:
+        example = replace(batch, shape=(1, *batch.shape[1:]))
+        return replace(example, offset=self.example[0] * example.nbytes)
 
     def _compare(self, sizes: Shape, message: str, equal: bool) -> Value:
         first, second = sizes

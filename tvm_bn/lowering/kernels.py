@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tvm_ffi
 from tvm import te, tirx
@@ -45,7 +46,7 @@ class Kernels:
     def copy(self, source: Tensor, destination: Tensor) -> Launch:
         x = te.placeholder((own(count := product(source.shape)),), source.dtype)
         func = te.create_prim_func([x, te.compute(x.shape, lambda i: x[i], "copy")], "int64")
-        return self.launch("copy", func, [Tensor(each.storage, (count,), each.dtype) for each in (source, destination)])
+        return self.launch("copy", func, [replace(each, shape=(count,)) for each in (source, destination)])
 
     def write_row(self, position: Tensor, row: Tensor, destination: Tensor) -> Launch:
         count, width = destination.shape[0], product(row.shape)

@@ -1,21 +1,17 @@
 """Give each Relax operator its TE definition: ours where TVM's is slow or mistreats NaN, otherwise TVM's."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, te, tirx
-from tvm.ir import Call, Expr, GenericConst
+from tvm.ir import Call, Expr
 
-from ..base.declines import Declined, accepted
-from ..base.errors import Error, format_shape
-from ..ir.folding import constant
+from ..base.declines import accepted
+from ..base.errors import Error
 from ..ir.operators import (
-    ELEMENTWISE,
     OPAQUE,
     TAKES_EPILOGUE,
     BatchNormGradOp,
@@ -33,18 +29,15 @@ from ..ir.window_operators import (
     FILTER_GRAD,
     INTEGER_CONV,
     POOL,
-    ConvOp,
-    FilterGradOp,
     IntegerConvOp,
     PoolOp,
-    call_windowed,
     untiled,
 )
-from ..schedules import conv, elementwise, indexing, reduce, special, window_grad
+from ..schedules import conv, indexing, reduce
 from ..schedules.scalars import accumulator
 from ..schedules.scheduler import Scheduler
-from ..schedules.winograd import Winograd, applies
-from ..sizes.symbolic import is_static, own, readable, same
+from ..sizes.symbolic import is_static, own, typical
+from . import convolutions, formulas
 
 # Function attribute: the kernel came from a dedicated schedule, and is finished.
 SCHEDULED = "tvm_bn.scheduled"
@@ -57,16 +50,15 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     finished: dict[Any, tirx.PrimFunc] = {}
     table: dict[str, Legalizer] = {
         **{kind.operator: partial(_batch_norm, kind, scheduler, finished) for kind in (BatchNormOp, BatchNormGradOp)},
-        CONV: partial(_conv, scheduler),
+        CONV: lambda builder, call: convolutions.legalized(scheduler, builder, call),
         INTEGER_CONV: partial(_integer_conv, scheduler),
-        FILTER_GRAD: partial(_filter_grad, scheduler),
+        FILTER_GRAD: partial(convolutions.filter_grad, scheduler),
         "relax.matmul": partial(_matmul, scheduler),
         POOL: partial(_pool, scheduler),
         **{f"relax.{kind}": _reduce for kind in reduce.KINDS},
         **dict.fromkeys(("relax.nn.softmax", "relax.nn.log_softmax"), _softmax),
         **dict.fromkeys(("relax.squeeze", "relax.expand_dims", "relax.flatten", "relax.nn.batch_flatten"), _view),
-        **{f"relax.{name}": partial(_elementwise, function) for name, function in _ELEMENTWISE.items()},
-        "relax.astype": _astype,
+        **dict.fromkeys(formulas.OPERATORS, formulas.legalized),
         "relax.take": _take,
         "relax.shape_to_tensor": _shape_to_tensor,
     }
@@ -77,11 +69,6 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
 
 def _stock(builder: relax.BlockBuilder, call: Call) -> Expr:
     return call.op.get_attr("FLegalize")(builder, call)
-
-
-def _label(call: Call) -> str:
-    """Legalizers are not told the names of nodes."""
-    return readable(f"{str(op_name(call)).rpartition('.')[2]} of {format_shape(shape_of(call.args[0]))}")
 
 
 def _batch_norm(
@@ -104,57 +91,26 @@ def _batch_norm(
     return relax.call_tir(builder.add_func(finished[key], op.operator.removeprefix("tvm_bn.")), list(call.args), types)
 
 
-def _conv(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
-    op = ConvOp.of(call)
-    kernel, tile = op.kernel, scheduler.conv_tile(op.kernel)
-    weights = op.weights.value.numpy() if isinstance(op.weights, GenericConst) else None
-    if plan := accepted(scheduler.winograd(kernel) if applies(kernel) else None, _label(call), "winograd"):
-        if weights is not None and weights.dtype == kernel.dtype and np.isfinite(weights).all():
-            return _winograd(scheduler, builder, plan, op.x, weights)
-        accepted(Declined("its weights are quantised, or not finite constants"), _label(call), "winograd")
-    if weights is not None:
-        packed = constant(conv.pack_constant(weights, kernel, tile))
-    else:
-        pack = partial(conv.pack, conv=kernel, tile=tile)
-        packed = builder.emit_te(pack, op.weights, primfunc_name_hint="pack")
-    name = "depthwise" if kernel.is_depthwise else "conv" if kernel.window else "dense"
-    convolve = partial(conv.convolve, conv=kernel, tile=tile)
-    return call_windowed(builder, convolve, op.window, [op.x, packed], name)
-
-
 def _integer_conv(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
     op = IntegerConvOp.of(call)
     return op.legalized(builder, scheduler.integer_plan(op.layer))
 
 
-def _winograd(scheduler: Scheduler, builder: relax.BlockBuilder, plan: Winograd, x: Expr, weights: np.ndarray) -> Expr:
-    tile = replace(scheduler.conv_tile(plan.dense), banded=True)
-    x = builder.emit(call_windowed(builder, plan.transform_input, plan.conv.window, [x], "winograd_input", OPAQUE))
-    multiply, packed = partial(plan.multiply, tile=tile), constant(plan.pack(weights, tile))
-    products = builder.emit_te(multiply, x, packed, primfunc_name_hint="winograd_products", primfunc_attrs=OPAQUE)
-    finish = partial(plan.transform_output, columns=scheduler.tile(plan.m, plan.conv.features).columns)
-    return call_windowed(builder, finish, plan.conv.window, [products], "winograd_output")
-
-
-def _filter_grad(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
-    kernel = FilterGradOp.of(call).kernel
-    *_, taps, depth, features = kernel.weights_shape
-    # Each tap is a matrix product with a row for every input channel.
-    like_dense = conv.Conv((depth, depth), (), features // kernel.groups, 1, kernel.dtype)
-    tile = scheduler.tile(taps, features) if kernel.is_depthwise else scheduler.conv_tile(like_dense)
-    definition = partial(window_grad.filter_grad, conv=kernel, tile=tile)
-    return call_windowed(builder, definition, kernel.window, call.args[:2], "filter_grad")
-
-
 def _matmul(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
     is_plain = all(operand.ty.ndim >= 2 and dtype_of(operand) == dtype_of(call) for operand in call.args)
     if not is_plain:
-        accepted(untiled("it takes a vector, or mixed dtypes"), _label(call), "register_tiles")
+        accepted(untiled("it takes a vector, or mixed dtypes"), convolutions.label(call), "register_tiles")
         # TVM's own definition sums in the dtype of its result.
         wide = accumulator(dtype_of(call))
         total = _stock(builder, builder.normalize(relax.op.matmul(*call.args, out_dtype=wide)))
         return total if wide == dtype_of(call) else relax.op.astype(total, dtype_of(call))
-    product = partial(conv.matmul, tile=scheduler.tile(*shape_of(call)[-2:]))
+    *_, rows, columns = shape_of(call)
+    tile = scheduler.tile(rows, columns)
+    if scheduler.lanes and is_static(columns) and columns > tile.columns:
+        # The second operand is not packed, so the tile keeps to one band of rows at a time.
+        like_dense = conv.Conv((rows, typical(shape_of(call.args[0])[-1])), (), columns, 1, dtype_of(call))
+        tile = replace(scheduler.conv_tile(like_dense), banded=True)
+    product = partial(conv.matmul, tile=tile)
     return builder.call_te(
         product, *call.args, call.ty.shape, primfunc_name_hint="matmul", primfunc_attrs=TAKES_EPILOGUE
     )
@@ -195,55 +151,3 @@ def _shape_to_tensor(builder: relax.BlockBuilder, call: Call) -> Expr:
         )
 
     return builder.call_te(sizes, call.args[0])
-
-
-_ELEMENTWISE: dict[str, Callable[..., Expr]] = {
-    **{
-        name: getattr(elementwise, name)
-        for name in (
-            *("add", "subtract", "multiply", "divide", "floor_divide", "floor_mod", "mod", "maximum", "minimum"),
-            *("negative", "sign", "square", "sqrt", "rsqrt", "floor", "ceil", "clip"),
-            *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-            *("logical_and", "logical_or", "logical_not"),
-        )
-    },
-    **{f"is{kind}": getattr(elementwise, f"is_{kind}") for kind in ("nan", "inf", "finite")},
-    **{name: getattr(special, name) for name in ("exp", "power", "sigmoid", "tanh")},
-    **special.LIBRARY,
-    "abs": elementwise.absolute,
-    "round": elementwise.round_to_even,
-    "where": elementwise.select,
-    "nn.relu": elementwise.relu,
-}
-
-
-def _elementwise(function: Callable[..., Expr], builder: relax.BlockBuilder, call: Call) -> Expr:
-    """Apply `function` with NumPy's broadcasting."""
-    dtype = dtype_of(call.args[0])
-    if not has_shape(call):
-        return call
-
-    def inlined(operand: Expr) -> Expr:
-        if isinstance(operand, tirx.IntImm | tirx.FloatImm):
-            return tirx.const(operand.value, dtype)
-        if isinstance(operand, GenericConst) and operand.ty.ndim == 0 and len(call.args) > 1:
-            value = operand.value.numpy().item()
-            # TVM takes 0 and -0 for the same constant.
-            if isinstance(value, float) and value != 0 and math.isfinite(value):
-                return tirx.const(value, dtype_of(operand))
-        return operand
-
-    def apply(shape: list[Expr], *operands: te.Tensor | Expr) -> te.Tensor:
-        return elementwise.broadcast(function, shape, operands, name)
-
-    name = str(op_name(call)).rpartition(".")[2]
-    # TVM's own analysis takes the index 0 of a unit axis for a broadcast, which nothing may have as its epilogue.
-    is_elementwise = any(has_shape(each) and same(shape_of(each), shape_of(call)) for each in call.args)
-    attrs = ELEMENTWISE if is_elementwise else None
-    return builder.call_te(
-        apply, call.ty.shape, *map(inlined, call.args), primfunc_name_hint=name, primfunc_attrs=attrs
-    )
-
-
-def _astype(builder: relax.BlockBuilder, call: Call) -> Expr:
-    return _elementwise(partial(elementwise.convert, dtype=dtype_of(call)), builder, call)

@@ -11,7 +11,7 @@ from tvm.ir import Var
 
 from ..runtime.allocation import aligned_bytes
 from ..sizes.symbolic import encode, index, is_static, round_up, typical
-from .program import Loop, Program, Space, Step, Storage, Tensor, children, touched, walk
+from .program import Loop, Program, Repeat, Space, Step, Storage, Tensor, children, touched, walk
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
@@ -87,16 +87,16 @@ def _lifetimes(steps: Sequence[Step], outputs: Sequence[Tensor]) -> Lifetimes:
             spans[storage] = (spans.get(storage, (clock,))[0], clock)
 
     def visit(step: Step) -> None:
-        start = clock
         if not isinstance(step, Loop):
             note([tensor.storage for tensor in touched(step)])
+        start = clock
         for child in children(step):
             visit(child)
-        if isinstance(step, Loop):
+        if isinstance(step, Loop | Repeat):
             # What the loop reads from before it, or in its condition, must survive every iteration.
             inside = [tensor.storage for each in walk([step]) for tensor in touched(each)]
             older = [storage for storage in inside if spans.get(storage, (0,))[0] <= start]
-            note([*older, step.condition.storage])
+            note([*older, *(tensor.storage for tensor in touched(step))])
 
     for step in steps:
         visit(step)

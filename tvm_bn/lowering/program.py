@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -39,6 +39,12 @@ class Tensor:
     storage: Storage
     shape: Shape
     dtype: str
+    # In bytes, for a tensor that is a part of its storage.
+    offset: Extent = 0
+
+    @property
+    def nbytes(self) -> Extent:
+        return product((*self.shape, tvm.DataType(self.dtype).itemsize))
 
     @classmethod
     def new(cls, shape: Shape, dtype: str, space: Space = Space.ARENA) -> Tensor:
@@ -81,6 +87,16 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
+class Repeat:
+    """Run `body` with `number` from 0 to `count`. Each turn fills its part of the `results`."""
+
+    number: Var
+    count: Extent
+    body: Sequence[Step]
+    results: Sequence[Tensor]
+
+
+@dataclass(frozen=True, eq=False)
 class Check:
     """Stop with `Program.messages[message]` unless `condition` holds."""
 
@@ -106,7 +122,7 @@ class Assign:
     origin: str = "a branch or loop: "
 
 
-Step: TypeAlias = Launch | Branch | Loop | Check | Compare | Assign
+Step: TypeAlias = Launch | Branch | Loop | Repeat | Check | Compare | Assign
 
 
 @dataclass
@@ -151,6 +167,8 @@ class Program:
 def children(step: Step) -> list[Step]:
     if isinstance(step, Branch):
         return [*step.then, *step.otherwise]
+    if isinstance(step, Repeat):
+        return list(step.body)
     return [*step.head, *step.body] if isinstance(step, Loop) else []
 
 
@@ -164,4 +182,28 @@ def touched(step: Step) -> Sequence[Tensor]:
     """The tensors that a step itself reads or writes, apart from those of its children."""
     if isinstance(step, Assign | Compare):
         return [step.value] if isinstance(step, Assign) and isinstance(step.value, Tensor) else []
-    return step.tensors if isinstance(step, Launch) else [step.condition]
+    return step.tensors if isinstance(step, Launch) else step.results if isinstance(step, Repeat) else [step.condition]
+
+
+def rebuilt(
+    steps: Sequence[Step], moved: Callable[[Tensor], Tensor], launched: Callable[[Launch], Launch | None]
+) -> list[Step]:
+    """With each launch replaced or dropped by `launched`, and the tensors of all other steps `moved`."""
+
+    def inside(steps: Sequence[Step]) -> list[Step]:
+        return [new for new in map(change, steps) if new is not None]
+
+    def change(step: Step) -> Step | None:
+        if isinstance(step, Launch):
+            return launched(step)
+        if isinstance(step, Branch):
+            return Branch(moved(step.condition), inside(step.then), inside(step.otherwise))
+        if isinstance(step, Loop):
+            return Loop(inside(step.head), moved(step.condition), inside(step.body))
+        if isinstance(step, Repeat):
+            return replace(step, body=inside(step.body), results=list(map(moved, step.results)))
+        if isinstance(step, Check):
+            return replace(step, condition=moved(step.condition))
+        return replace(step, value=moved(*touched(step))) if isinstance(step, Assign) and touched(step) else step
+
+    return inside(steps)

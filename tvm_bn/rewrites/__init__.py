@@ -8,7 +8,7 @@ from ..ir.dataflow import Dataflow, apply, calls, tidy
 from ..ir.folding import constant
 from ..ir.operators import DEQUANTIZE, dtype_of, has_shape, op_name, shape_of
 from ..sizes.symbolic import is_zero
-from . import batch_norms, codes, convolutions, integer_layers, layouts, recognition, strides, tables
+from . import batch_norms, codes, convolutions, epilogues, integer_layers, layouts, recognition, strides, tables
 
 
 def rewrite(mod: tvm.IRModule) -> tvm.IRModule:
@@ -39,12 +39,17 @@ def optimize(mod: tvm.IRModule) -> tvm.IRModule:
         mod,
         convolutions.absorb_pool_padding,
         fold_constant,
+        epilogues.reshape_input_instead,
+        epilogues.bias_before_heads,
         batch_norms.absorb_casts,
         batch_norms.fold_into_conv,
         batch_norms.fuse_side_input,
         batch_norms.fuse_relu,
+        batch_norms.fuse_relu_beside_statistics,
         convolutions.split_phases,
         fold_constant,
+        epilogues.before_interleaving,
+        strides.hoist_strides,
     )
 
 

@@ -10,8 +10,8 @@ from tvm.ir import Call, Expr, Var
 from ..base.declines import Declined
 from ..ir.dataflow import Dataflow, bindings, functions
 from ..ir.folding import constant
+from ..ir.layers import layer_behind
 from ..ir.operators import BATCH_NORM, BatchNormOp, dtype_of, has_shape, op_name, reshape, shape_of
-from ..ir.window_operators import CONV, ConvOp
 from ..sizes.symbolic import same
 
 
@@ -29,7 +29,7 @@ def fold_into_conv(var: Var, call: Call, flow: Dataflow) -> Expr | Declined | No
     if op_name(call) != BATCH_NORM or (op := BatchNormOp.of(call)).training:
         return None
     x = op.operands["x"]
-    if op.axis != x.ty.ndim - 1 or not (layer := _layer_behind(x, flow)):
+    if op.axis != x.ty.ndim - 1 or not (layer := layer_behind(x, flow)):
         return Declined("it is not the only use of a convolution or dense layer", op.name)
     if dtype_of(x) not in ("float32", "float64"):
         return Declined(f"the folded weights would be rounded to {dtype_of(x)}", op.name)
@@ -49,24 +49,6 @@ def fold_into_conv(var: Var, call: Call, flow: Dataflow) -> Expr | Declined | No
     y = y if same(shape_of(y), shape_of(x)) else reshape(y, shape_of(x))
     y = relax.op.add(y, op.operands["side_input"]) if "side_input" in op.operands else y
     return relax.op.nn.relu(y) if op.relu else y
-
-
-def _layer_behind(x: Expr, flow: Dataflow) -> tuple[ConvOp, np.ndarray] | None:
-    """The convolution and the bias of which `x` is the only use, through reshapes that keep the last axis."""
-    channels, bias = shape_of(x)[-1], np.zeros(1)
-    while (call := flow.sole_call(x, CONV, "relax.add", "relax.reshape")) is not None:
-        if op_name(call) == CONV:
-            return ConvOp.of(call), bias
-        x, other = call.args[:2]
-        if op_name(call) == "relax.add":
-            x, other = (other, x) if flow.constant(x) is not None else (x, other)
-            value = flow.constant(other)
-            if value is None or value.size not in (1, *value.shape[-1:]) or not same(shape_of(x), shape_of(call)):
-                return None
-            bias = bias + value.reshape(-1)
-        if not has_shape(x) or not same(shape_of(x)[-1:], [channels]):
-            return None
-    return None
 
 
 def absorb_casts(var: Var, call: Call, flow: Dataflow) -> Expr | None:
@@ -98,6 +80,24 @@ def fuse_side_input(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 def fuse_relu(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     op = _sole_batch_norm(call.args[0], flow) if op_name(call) == "relax.nn.relu" else None
     return op and replace(op, relu=True).y()
+
+
+def fuse_relu_beside_statistics(var: Var, call: Call, flow: Dataflow) -> Expr | None:
+    """In training, where the statistics are read too: the batch norm applies the Relu, which then changes nothing."""
+    if op_name(call) == "relax.nn.relu" and isinstance(item := flow.value(call.args[0]), relax.TupleGetItem):
+        source = flow.latest(item.tuple_value)
+        return (
+            call.args[0] if item.index == 0 and op_name(source) == BATCH_NORM and BatchNormOp.of(source).relu else None
+        )
+    if op_name(call) != BATCH_NORM or not (op := BatchNormOp.of(call)).training or op.relu:
+        return None
+    items = [(each, flow.value(each)) for each in flow.readers_outside_branches(var)]
+    if len(items) != flow.uses(var) or not all(isinstance(item, relax.TupleGetItem) for _, item in items):
+        return None
+    results = [each for each, item in items if item is not None and item.index == 0]
+    readers = [reader for each in results for reader in flow.readers_outside_branches(each)]
+    is_rectified = all(flow.call(each, "relax.nn.relu") is not None for each in readers)
+    return replace(op, relu=True).call() if is_rectified and 0 < len(readers) == sum(map(flow.uses, results)) else None
 
 
 def _sole_batch_norm(y: Expr, flow: Dataflow) -> BatchNormOp | None:

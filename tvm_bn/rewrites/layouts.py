@@ -59,17 +59,10 @@ def sink_transposes(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 
 
 def _transpose_behind(expr: Expr, flow: Dataflow) -> Call | None:
-    value = _latest(expr, flow)
-    if isinstance(value, relax.TupleGetItem) and isinstance(pair := _latest(value.tuple_value, flow), relax.Tuple):
-        value = _latest(pair.fields[value.index], flow)
+    value = flow.latest(expr)
+    if isinstance(value, relax.TupleGetItem) and isinstance(pair := flow.latest(value.tuple_value), relax.Tuple):
+        value = flow.latest(pair.fields[value.index])
     return value if op_name(value) == "relax.permute_dims" and has_shape(expr) else None
-
-
-def _latest(expr: Expr, flow: Dataflow) -> Expr | None:
-    """What `expr` is bound to now that this pass has visited it, so that one pass moves a transpose all the way."""
-    while isinstance(expr, Var):
-        expr = flow.builder.lookup_binding(expr)
-    return expr
 
 
 def _order(transpose: Call) -> list[int]:

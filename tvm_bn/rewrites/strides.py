@@ -2,42 +2,59 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from typing import Any
 
 from tvm import relax
 from tvm.ir import Call, Expr, Var
 
 from ..ir.dataflow import Dataflow
-from ..ir.operators import op_name, shape_of
+from ..ir.operators import BATCH_NORM, has_shape, op_name, shape_of
 from ..ir.quantization import QUANTIZE, QuantizeOp, Term
-from ..ir.window_operators import INTEGER_CONV, IntegerConvOp
+from ..ir.window_operators import CONV, INTEGER_CONV, ConvOp, IntegerConvOp
 from ..schedules.window import Axis
 from ..sizes.symbolic import ceil_div, same
 
 # Of the layers before a strided one, how many may take over its strides.
 MAX_DEPTH = 16
 
+_LAYERS: dict[str | None, Any] = {CONV: ConvOp, INTEGER_CONV: IntegerConvOp}
+_EPILOGUES = (QUANTIZE, BATCH_NORM, "relax.add", "relax.clip", "relax.nn.relu")
+
 
 def hoist_strides(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """`pick(f(x)) = f(pick(x))` for an `f` of single pixels, until a wider convolution takes the strides."""
-    if (strides := _picking(call)) is None or flow.call(x := call.args[0], QUANTIZE) is None:
+    if (strides := _picking(call)) is None or flow.call(x := call.args[0], *_EPILOGUES) is None:
         return None
     readers = flow.readers_outside_branches(x)
     if sum(_picking(flow.value(each)) == strides for each in readers) != flow.uses(x):
         return None
     if (first := flow.latest(readers[0])) is not None and not var.same_as(readers[0]):
-        return _pointwise(IntegerConvOp.of(call), first.args[0])
-    return _pointwise(IntegerConvOp.of(call), _thinned(x, flow.latest(x), strides, flow, MAX_DEPTH))
+        return _pointwise(_layer(call), first.args[0])
+    return _pointwise(_layer(call), _thinned(x, flow.latest(x), strides, flow, MAX_DEPTH))
+
+
+def _layer(call: Expr | None) -> Any:
+    """The two-dimensional convolution that `call` is, if any."""
+    layer = _LAYERS[op_name(call)].of(call) if op_name(call) in _LAYERS else None
+    return (
+        layer
+        if layer and len(layer.window) == 2 and all(axis.is_fixed and axis.spread == 1 for axis in layer.window)
+        else None
+    )
 
 
 def _picking(call: Expr | None) -> tuple[int, ...] | None:
     """The strides of a convolution that reads single pixels, and not all of them."""
-    window = IntegerConvOp.of(call).window if op_name(call) == INTEGER_CONV else ()
-    picks = all(axis.is_fixed and axis.taps == 1 and axis.before == 0 and not axis.is_padded for axis in window)
+    window = layer.window if (layer := _layer(call)) else ()
+    picks = all(
+        axis.taps == 1 and axis.before == 0 and axis.outputs == ceil_div(axis.size, axis.stride) for axis in window
+    )
     return tuple(axis.stride for axis in window) if picks and any(axis.stride > 1 for axis in window) else None
 
 
-def _pointwise(op: IntegerConvOp, x: Expr) -> Expr:
-    return replace(op, x=x, window=tuple(Axis(size, 1) for size in shape_of(x)[1:3])).call()
+def _pointwise(layer: Any, x: Expr) -> Expr:
+    return replace(layer, x=x, window=tuple(Axis(size, 1) for size in shape_of(x)[1:3])).call()
 
 
 def _thinned(x: Expr, call: Expr | None, strides: Sequence[int], flow: Dataflow, depth: int) -> Expr:
@@ -53,8 +70,16 @@ def _thinned(x: Expr, call: Expr | None, strides: Sequence[int], flow: Dataflow,
             same(shape_of(term.x), shape_of(x)) and term.gain.ndim <= 1 for term in op.terms
         ):
             return flow.emit(replace(op, terms=[Term(operand(term.x), term.gain) for term in op.terms]).call())
-    if op_name(call) == INTEGER_CONV and (conv := IntegerConvOp.of(call)).window:
-        if conv.kernel.is_pointwise and op_name(flow.sole_latest(conv.x)) == QUANTIZE:
+    elif call is not None and op_name(call) in _EPILOGUES:
+        is_image = [getattr(each.ty, "ndim", 0) > 1 for each in call.args]
+        is_per_pixel = op_name(call) != BATCH_NORM or call.attrs["axis"] == x.ty.ndim - 1
+        if is_per_pixel and all(
+            has_shape(each) and same(shape_of(each), shape_of(x)) for each in compress(call.args, is_image)
+        ):
+            thinned = [operand(each) if wanted else each for each, wanted in zip(call.args, is_image, strict=True)]
+            return flow.emit(Call(call.op, thinned, call.attrs))
+    elif conv := _layer(call):
+        if conv.kernel.is_pointwise and op_name(flow.sole_latest(conv.x)) in _EPILOGUES:
             return flow.emit(_pointwise(conv, operand(conv.x)))
         pairs = zip(conv.window, strides, strict=True)
         window = [replace(axis, stride=axis.stride * step, count=ceil_div(axis.outputs, step)) for axis, step in pairs]

@@ -1,5 +1,6 @@
 """Time each kernel of a model where it runs, so that it finds the caches as the kernels before it left them."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from tvm.target import Target
 from .. import compiler
 from ..base.errors import Error
 from ..codegen import backends, llvm
-from ..lowering.program import Kernel, Launch, Program, Space, Step, Tensor
+from ..lowering.program import Kernel, Launch, Program, Repeat, Space, Step, Tensor
 from ..runtime import host
 from ..runtime.model import Model
 from ..runtime.state import initial_values
@@ -25,7 +26,7 @@ from .timing import median_seconds
 
 
 class Layer(NamedTuple):
-    """One kernel launch, or a whole branch or loop."""
+    """One kernel launch, or a whole branch or loop. A launch for each example of a batch counts as one."""
 
     name: str
     # Of its first operand and its last result.
@@ -41,14 +42,16 @@ def time_layers(mod: tvm.IRModule, target: Target, feeds: Sequence[Any]) -> list
     if backends.backend(target) is not llvm:
         raise Error(f"a profile needs the target llvm, not {backends.backend(target).RUNTIME.name}")
     program = compiler.lowered(mod, target)
-    artifact = compiler.generate(_with_clock(program), mod, target)
+    timed = [(each, step) for step in program.steps for each in (step.body if isinstance(step, Repeat) else [step])]
+    artifact = compiler.generate(_with_clock(program, len(timed)), mod, target)
     # The clock is the last output, so any state is passed by hand.
     model = Model(replace(artifact, description=replace(artifact.description, state=[])))
     feeds = [*feeds, *initial_values(artifact)]
     samples: list[np.ndarray] = []
     median_seconds(lambda: samples.append(model(*feeds)[-1].copy()))
-    seconds = np.median(np.diff(np.array(samples) @ [10**9, 1]), axis=0) * 1e-9
-    return [_layer(step, float(each)) for step, each in zip(program.steps, seconds, strict=True)]
+    seconds = np.median(np.array(samples)[:, :-1], axis=0) * 1e-9
+    turns = [typical(outer.count) if isinstance(outer, Repeat) else 1 for _, outer in timed]
+    return list(map(_layer, (step for step, _ in timed), seconds.tolist(), turns))
 
 
 def peak_flops(target: Target) -> float:
@@ -58,23 +61,34 @@ def peak_flops(target: Target) -> float:
     return flops / median_seconds(lambda: main(memory), 0.3)
 
 
-def _with_clock(program: Program) -> Program:
-    """With one more output: the `timespec` before the first step, and after each."""
-    stamps = Tensor.new((len(program.steps) + 1, 2), "int64", Space.ARGUMENT)
-    stamps.storage.place = len(program.inputs) + len(program.passed_outputs)
-    buffer, row = unaligned_buffer("stamps", stamps.shape, "int64"), Var("row", "int64")
-    read = tirx.call_extern("int32", "clock_gettime", time.CLOCK_MONOTONIC, tirx.address_of(buffer[row, index(0)]))
-    clock = Kernel("read_clock", tirx.PrimFunc([buffer, row], tirx.Evaluate(read)))
-    steps: list[Step] = [Launch(clock, [stamps], [0])]
-    for number, step in enumerate(program.steps, 1):
-        steps += [step, Launch(clock, [stamps], [number])]
-    return replace(program, outputs=[*program.outputs, stamps], steps=steps)
+def _with_clock(program: Program, count: int) -> Program:
+    """With one more output: the nanoseconds of each of `count` steps, and then the latest reading of the clock."""
+    times = Tensor.new((count + 1,), "int64", Space.ARGUMENT)
+    times.storage.place = len(program.inputs) + len(program.passed_outputs)
+    buffer, number = unaligned_buffer("times", times.shape, "int64"), Var("number", "int64")
+    timespec = tirx.decl_buffer((2,), "int64", "timespec", scope="local")
+    read = tirx.Evaluate(tirx.call_extern("int32", "clock_gettime", time.CLOCK_MONOTONIC, timespec.data))
+    now, each = timespec[0] * 10**9 + timespec[1], Var("each", "int64")
+    clear = tirx.For(each, index(0), index(count), tirx.ForKind.SERIAL, tirx.BufferStore(buffer, index(0), [each]))
+    charge = tirx.IfThenElse(
+        number < 0, clear, tirx.BufferStore(buffer, buffer[number] + (now - buffer[count]), [number])
+    )
+    body = tirx.stmt_seq(tirx.AllocBuffer(timespec), read, charge, tirx.BufferStore(buffer, now, [count]))
+    clock, numbers = Kernel("read_clock", tirx.PrimFunc([buffer, number], body)), itertools.count(-1)
+
+    def clocked(step: Step) -> list[Step]:
+        if isinstance(step, Repeat):
+            return [replace(step, body=[new for inner in step.body for new in clocked(inner)])]
+        return [step, Launch(clock, [times], [next(numbers)])]
+
+    steps = [Launch(clock, [times], [next(numbers)]), *(new for step in program.steps for new in clocked(step))]
+    return replace(program, outputs=[*program.outputs, times], steps=steps)
 
 
-def _layer(step: Step, seconds: float) -> Layer:
+def _layer(step: Step, seconds: float, turns: int) -> Layer:
     if not isinstance(step, Launch):
         return Layer(type(step).__name__.lower(), [], seconds, 0, 0)
     tensors = step.tensors[: len(step.tensors) - step.kernel.temporaries]
     shapes = [tuple(map(typical, tensor.shape)) for tensor in (tensors[0], tensors[-1])]
-    nbytes = sum(typical(tensor.storage.nbytes) for tensor in tensors)
-    return Layer(step.kernel.name, shapes, seconds, 2 * step.kernel.multiplies, nbytes)
+    nbytes = sum(typical(tensor.nbytes) for tensor in tensors)
+    return Layer(step.kernel.name, shapes, seconds, 2 * step.kernel.multiplies * turns, nbytes * turns)
