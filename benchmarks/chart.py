@@ -7,25 +7,25 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from problems import KERAS
+from problems import HEADLINE
 
 
 def main(source: str, destination: str) -> None:
     times = json.loads(Path(source).read_text())
     onednn, eigen = times.pop("TF oneDNN"), times.pop("TF Eigen")
     times["TensorFlow"] = {case: min(onednn[case], eigen[case]) for case in onednn}
-    names = sorted(times, key=lambda name: times[name][f"{KERAS[0]}-1"])
+    names = sorted(times, key=lambda name: times[name][f"{HEADLINE[0]}-1"])
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure, panels = plt.subplots(1, len(KERAS), figsize=(9, 2.2), sharey=True, layout="constrained")
-    for panel, model in zip(panels, KERAS, strict=True):
+    figure, panels = plt.subplots(1, len(HEADLINE), figsize=(11, 2.4), sharey=True, layout="constrained")
+    for panel, model in zip(panels, HEADLINE, strict=True):
         colours = ["#0b6bcb" if name == "tvm_bn" else "#b4bcc4" for name in names]
         bars = panel.barh(names, [1e3 * times[name][f"{model}-1"] for name in names], color=colours)
         panel.bar_label(bars, fmt="%.1f", padding=3)
         panel.set(title=model, xticks=[], xmargin=0.2, frame_on=False)
         panel.tick_params(length=0)
     panels[0].invert_yaxis()
-    figure.supxlabel("Milliseconds for one image in float32 (shorter is faster)", fontsize="medium")
+    figure.supxlabel("Milliseconds for one example in float32 (shorter is faster)", fontsize="medium")
     figure.savefig(destination, metadata={"Date": None, "Creator": None})
 
 

@@ -8,7 +8,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from common import best_of, geometric_mean, print_table
 
 SHAPES = [
     *(("NHWC", shape) for shape in [(1, 12, 12, 32), (1, 64, 64, 128), (32, 12, 12, 32), (32, 7, 7, 2048)]),
-    *(("NHWC", shape) for shape in [(32, 28, 28, 128), (32, 56, 56, 256), (8, 112, 112, 3), (16, 28, 28, 67)]),
+    *(("NHWC", shape) for shape in [(32, 28, 28, 128), (32, 56, 56, 256), (24, 19, 19, 728), (16, 28, 28, 67)]),
     *(("NCHW", shape) for shape in [(32, 128, 28, 28), (32, 2048, 7, 7), (32, 256, 56, 56)]),
 ]
 # The fewest passes over the tensor that each mode needs, by which time becomes GB/s.
@@ -110,11 +112,15 @@ def pytorch(problem: Problem, mode: str) -> Iterator[Call]:
 
 
 def copy(problem: Problem, mode: str) -> Iterator[Call]:
-    """On all cores, into memory that is already there."""
+    """On all cores, into memory that is already there: PyTorch's, and the C library's, which streams a large one."""
     import torch
 
-    source, destination = map(torch.from_numpy, problem.operands()[:2])
-    yield lambda: destination.copy_(source)
+    source, destination = problem.operands()[:2]
+    yield partial(torch.from_numpy(destination).copy_, torch.from_numpy(source))
+    cores = len(os.sched_getaffinity(0))
+    parts = [np.array_split(each.reshape(-1), cores) for each in (destination, source)]
+    with ThreadPoolExecutor(cores) as threads:
+        yield lambda: list(threads.map(np.copyto, *parts))
 
 
 CONTENDERS: dict[str, Callable[[Problem, str], Iterator[Call]]] = {

@@ -118,9 +118,8 @@ def report(results: dict[Problem, dict[str, float]]) -> None:
         for batch in sorted({problem.batch for problem in results}):
             chosen = [ratio(times) for each, times in results.items() if each.name in group and each.batch == batch]
             if ratios := list(filter(math.isfinite, chosen)):
-                print(
-                    f"- {title} at batch {batch}: geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
-                )
+                mean = f"geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
+                print(f"- {title} at batch {batch}: {mean}")
 
 
 def main() -> None:
