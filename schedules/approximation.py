@@ -14,8 +14,6 @@ from tvm.ir import Expr
 from .scalars import c_function, dtype_of, let, like, reinterpret
 from .sealing import Formula, costly, specialize
 
-SIGN_BIT = -(1 << 31)
-
 
 def in_place_of(name: str, *, on_gpu: bool = False) -> Callable[[Formula], Formula]:
     """Seal a float32 formula for the C library's function of this name, which float64 and by default GPUs keep."""
@@ -57,7 +55,9 @@ def bits_of(x: Expr) -> Expr:
 
 def with_sign_of(x: Expr, magnitude: Expr) -> Expr:
     """`magnitude`, negated if `x` has its sign bit set."""
-    return reinterpret(bits_of(magnitude) ^ (bits_of(x) & like(x, SIGN_BIT, "int32")), "float32")
+    # Unsigned, since C takes the literal of the lowest int32 for a long.
+    sign = reinterpret(x, "uint32") & like(x, 1 << 31, "uint32")
+    return reinterpret(reinterpret(magnitude, "uint32") ^ sign, "float32")
 
 
 def is_above(x: Expr, bound: float) -> Expr:

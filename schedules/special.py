@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from .approximation import SIGN_BIT, bits_of, capped, fitted, in_place_of, is_above, lets, polynomial, with_sign_of
+from .approximation import bits_of, capped, fitted, in_place_of, is_above, lets, polynomial, with_sign_of
 from .elementwise import clip, multiply, relu, unless_zero
 from .scalars import cast, dtype_of, is_float, let, like, reinterpret
 from .sealing import costly
@@ -193,7 +193,7 @@ def _float_power(base: Expr, exponent: Expr) -> Expr:
 
     def signed(magnitude: Expr, whole: Expr) -> Expr:
         is_whole = tirx.Or(is_above(exponent, 2.0**24), tirx.EQ(cast(whole, "float32"), exponent))
-        sign = bits_of(base) & (whole << like(whole, 31)) & like(whole, SIGN_BIT)
+        sign = bits_of(base) & (whole << like(whole, 31))
         has_no_root = tirx.And(base < like(base, 0), base > like(base, -math.inf))
         otherwise = tirx.Select(has_no_root, like(base, math.nan), magnitude)
         return tirx.Select(is_whole, reinterpret(bits_of(magnitude) | sign, "float32"), otherwise)
