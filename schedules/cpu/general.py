@@ -16,7 +16,7 @@ from ..stages import Stage, prepare, stages
 from ..winograd import SMALL_MATRIX
 from .by_lane import BY_LANE
 from .machine import Machine
-from .prefetch import NEXT_BLOCK
+from .prefetch import NEXT_BLOCK, NEXT_LAYER
 
 # Waking the pool pays from about this many elements of light work, or this many multiply-adds. They are low because
 # a layer on one thread must fetch what the other threads of the layer before it wrote.
@@ -24,6 +24,8 @@ PARALLEL_ELEMENTS = 1 << 13
 PARALLEL_MULTIPLIES = 1 << 18
 # Storing a result counts as this many multiply-adds.
 RESULT_COST = 32
+# And so does fetching a weight, which is what counts with fewer rows than this.
+FETCH_COST = 16
 # Vectors of columns that a reduction over outer axes accumulates at once.
 STRIP_VECTORS = 4
 
@@ -106,7 +108,10 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
         sch.annotate(row_tile, PEEL, 1)
     elif not result.is_blocked and (not tile.banded or (leading and row_axes > 1)):
         sch.annotate(steps[-1], NEXT_BLOCK, len(leading) if tile.banded else 0)
-    work = stage.iterations + RESULT_COST * math.prod(map(typical, stage.shape))
+    else:
+        sch.annotate(steps[-1], NEXT_LAYER, 0)
+    rows = math.prod(map(typical, stage.shape[:-3])) * tile.rows
+    work = stage.iterations * max(1, FETCH_COST // max(rows, 1)) + RESULT_COST * math.prod(map(typical, stage.shape))
     if machine.threaded and work >= PARALLEL_MULTIPLIES and not result.is_blocked:
         sch.parallel(_fused(sch, tasks))
     sch.decompose_reduction(stage.block, steps[0])

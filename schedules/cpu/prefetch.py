@@ -1,61 +1,93 @@
-"""Fetch the next block of weights while the current one is in use.
+"""Fetch the next weights while the current ones are in use.
 
-The first tile to meet a block would wait for memory, and the tiles after it would leave memory idle. So each of the
-tiles that share a block requests its part of the next, a little in every step.
+The first tile to meet a block of weights would wait for memory, and the tiles after it would leave memory idle. So each
+of the tiles that share a block requests its part of the next, a little in every step. Where all tiles share all
+blocks, they request what lies behind them: a model's weights are stored in the order of their use.
 """
+
+from collections.abc import Iterable
 
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Expr, TensorLoad
 
-from ...sizes.symbolic import ceil_div, collect, index, plain, product, ravel, typical
+from ...sizes.symbolic import Extent, ceil_div, collect, index, plain, product, ravel, typical
 from ..register_tile import layout_of
 from .streaming import prefetch
 
-# On the innermost loop of a tile's reduction. Its value counts the tile's axes that select weights, before rows.
+# On the innermost loop of a tile's reduction. The value counts the tile's axes that select weights, before rows.
 NEXT_BLOCK = "tvm_bn.prefetch_next_block"
+NEXT_LAYER = "tvm_bn.prefetch_next_layer"
 LINE_BYTES = 64
+# How much of the next layers' weights each core requests. Twice as much gains less.
+AHEAD_BYTES = 256 << 10
+# A layer so long that it would request each line more often than this has little to gain.
+MAX_REPEATS = 8
+
+
+class _Step:
+    """One step of a tile, whose axes are any leading ones, `(row tile, block, row, lane)`, and the reduction's."""
+
+    def __init__(self, tile: s_tir.SBlockRealize, func: tirx.PrimFunc, stack: int) -> None:
+        self.tile, self.stack, axes = tile.block, stack, tile.block.iter_vars
+        results = sum(axis.iter_type == tirx.IterVar.DataPar for axis in axes)
+        self.sizes, self.values = list(plain(axis.dom.extent for axis in axes)), list(tile.iter_values)
+        self.block, self.lane, self.reduction = results - 3, results - 1, range(results, len(axes))
+        self.weights = next((load.source for load in self._loads_of_weights(func)), None)
+
+    def _loads_of_weights(self, func: tirx.PrimFunc) -> list[TensorLoad]:
+        def uses(expr: Expr, axis: int) -> bool:
+            return any(map(self.tile.iter_vars[axis].var.same_as, tirx.analysis.undefined_vars(expr)))
+
+        return [
+            load
+            for load in collect(self.tile.body, TensorLoad)
+            if any(map(load.source.same_as, func.params))
+            and len(load.indices) > self.stack + 1
+            and uses(load.indices[self.stack], self.block)
+            and uses(load.indices[-1], self.lane)
+        ]
+
+    def count(self, axes: Iterable[int]) -> Extent:
+        return product([self.sizes[n] for n in axes])
+
+    def position(self, *axes: int) -> Expr:
+        return ravel([self.values[n] for n in axes], [self.sizes[n] for n in axes])
 
 
 def prefetch_weights(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Expects blocks."""
+    planners = {NEXT_BLOCK: _in_next_block, NEXT_LAYER: _in_next_layer}
 
     def rewrite(loop: tirx.For) -> tirx.For:
-        if NEXT_BLOCK not in loop.annotations:
+        if (kind := next((key for key in planners if key in loop.annotations), None)) is None:
             return loop
-        tiles = collect(loop.body, s_tir.SBlockRealize)
-        body = tirx.stmt_seq(*_requests(tiles[0], func, int(loop.annotations[NEXT_BLOCK])), loop.body)
-        others = {key: value for key, value in loop.annotations.items() if key != NEXT_BLOCK}
+        step, requests = _Step(collect(loop.body, s_tir.SBlockRealize)[0], func, int(loop.annotations[kind])), []
+        if (weights := step.weights) is not None:
+            origin = [index(0)] * (len(weights.shape) - 1)
+            places = planners[kind](step, tvm_ffi.dtype(str(weights.dtype)).itemsize, product(weights.shape))
+            requests = [prefetch(weights[(*origin, place)]) for place in places]
+        body = tirx.stmt_seq(*requests, loop.body)
+        others = {key: value for key, value in loop.annotations.items() if key != kind}
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=others)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
 
 
-def _requests(tile: s_tir.SBlockRealize, func: tirx.PrimFunc, stack: int) -> list[tirx.Stmt]:
-    axes = tile.block.iter_vars
-    results = sum(axis.iter_type == tirx.IterVar.DataPar for axis in axes)
-    sizes, values = plain(axis.dom.extent for axis in axes), list(tile.iter_values)
-    block, lane = results - 3, results - 1
+def _in_next_block(step: _Step, itemsize: int, end: Extent) -> list[Expr]:
+    if (sweep := layout_of(step.tile)[0].sweep) and step.block == 1:
+        step.sizes[0], step.values[0] = sweep, step.values[0] % sweep
+    sharing, width = range(step.stack, step.block), step.sizes[step.lane]
+    stride = ceil_div(width, typical(step.count(sharing)))
+    following = (step.position(*range(step.stack), step.block) + 1) * (step.count(step.reduction) * width)
+    start = following + step.position(*sharing, *step.reduction) * stride
+    return [start + offset for offset in range(0, stride, LINE_BYTES // itemsize)]
 
-    def uses(expr: Expr, axis: int) -> bool:
-        return any(map(axes[axis].var.same_as, tirx.analysis.undefined_vars(expr)))
 
-    packed = [
-        load.source
-        for load in collect(tile.block.body, TensorLoad)
-        if any(map(load.source.same_as, func.params))
-        and len(load.indices) > stack + 1
-        and uses(load.indices[stack], block)
-        and uses(load.indices[-1], lane)
-    ]
-    if not packed:
-        return []
-    if (sweep := layout_of(tile.block)[0].sweep) and results == 4:
-        sizes, values[0] = (sweep, *sizes[1:]), values[0] % sweep
-    weights, sharing = packed[0], [*range(stack, block), *range(results, len(axes))]
-    current = ravel([*values[:stack], values[block]], [*sizes[:stack], sizes[block]])
-    step = ravel([values[n] for n in sharing], [sizes[n] for n in sharing])
-    stride = ceil_div(sizes[lane], typical(product(sizes[stack:block])))
-    start = (current + 1) * product((*sizes[results:], sizes[lane])) + step * stride
-    origin, line = [index(0)] * (len(weights.shape) - 1), LINE_BYTES // tvm_ffi.dtype(str(weights.dtype)).itemsize
-    return [prefetch(weights[(*origin, start + offset)]) for offset in range(0, stride, line)]
+def _in_next_layer(step: _Step, itemsize: int, end: Extent) -> list[Expr]:
+    """Either half of the tiles covers it all, so that two cores both get it."""
+    tiles, steps = range(step.block + 1), typical(step.count(step.reduction))
+    ahead, line = AHEAD_BYTES // itemsize, LINE_BYTES // itemsize
+    stride = min(line, ceil_div(2 * ahead, max(typical(step.count(tiles)) * steps, 1)))
+    start = step.position(*tiles) * (steps * stride) % ahead + step.position(*step.reduction) * stride
+    return [start + end] if stride * MAX_REPEATS >= line else []
