@@ -85,6 +85,12 @@ class Stage:
     def has(self, annotation: str) -> bool:
         return annotation in self.node.annotations
 
+    @property
+    def lookups(self) -> list[tuple[tirx.Buffer, TensorLoad]]:
+        """Each tensor that the stage reads at an index from another tensor, with the read of that index."""
+        loads = collect(self.node.body, TensorLoad)
+        return [(load.source, each) for load in loads for at in load.indices for each in collect(at, TensorLoad)]
+
     def count(self, *kinds: type) -> int:
         return len(collect(self.node.body, *kinds))
 
@@ -131,6 +137,10 @@ def _is_worth_inlining(stage: Stage) -> bool:
     if not users or stage.reduces or not stage.is_regular or stage.has(MATERIALIZE) or stage.has(SMALL_MATRIX):
         return False
     if not all(user.is_regular and not user.is_tiled for user in users):
+        return False
+    readers = [user for user in users for source, _ in user.lookups if source.same_as(stage.node.writes[0].source)]
+    # An enlarged image would compute each element several times.
+    if sum(user.iterations for user in readers) >= 2 * stage.iterations:
         return False
     if isinstance(getattr(stage.node.body, "value", None), TensorLoad):
         return True

@@ -26,6 +26,8 @@ PARALLEL_MULTIPLIES = 1 << 18
 RESULT_COST = 32
 # And so does fetching a weight, which is what counts with fewer rows than this.
 FETCH_COST = 16
+# Fewer tasks than this would be shared unevenly among threads.
+MIN_TASKS = 16
 # Vectors of columns that a reduction over outer axes accumulates at once.
 STRIP_VECTORS = 4
 
@@ -99,6 +101,9 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
 
     has_borders = stage.count(tirx.LE) > 0 and row_axes == 1 and bool(leading) and _reads_vectors(stage)
     tasks = outer[:-1] if leading else outer
+    if not has_borders and math.prod(_extent(sch, loop) for loop in tasks) < MIN_TASKS:
+        # A signal is an image of one line.
+        tasks = outer
     if has_borders:
         # Settle the tests for padding outside the tile: columns at compile time, rows once a line.
         taps = [step for step in steps if _extent(sch, step) > 1]
@@ -128,7 +133,7 @@ def small_matrices(stage: Stage, machine: Machine) -> bool:
     *places, channel = stage.loops
     first = int(stage.node.annotations[SMALL_MATRIX])
     i, j = places.pop(first), places.pop(first)
-    vector, lane = sch.split(channel, [None, machine.lanes])
+    vector, lane = sch.split(channel, [None, math.gcd(_extent(sch, channel), machine.lanes)])
     sch.reorder(*places, vector, i, j, lane)
     while producers := [each for each in chain[-1].producers if each.has(SMALL_MATRIX)]:
         chain += producers
@@ -194,7 +199,8 @@ def elementwise(stage: Stage, machine: Machine) -> bool:
     inner = 1
     if not stage.count(tirx.LE, tirx.LT) or _is_flat(stage):
         while inner < len(loops) and math.prod(map(typical, stage.shape[-inner:])) < 4 * machine.lanes:
-            if math.prod(map(typical, stage.shape[-inner:])) % machine.lanes == 0:
+            length = math.prod(map(typical, stage.shape[-inner:]))
+            if length % machine.lanes == 0 or (length > 2 and _is_looked_up(stage, len(loops) - inner - 1)):
                 break
             inner += 1
     run = _fused(sch, loops[-inner:])
@@ -203,7 +209,7 @@ def elementwise(stage: Stage, machine: Machine) -> bool:
     vectors, lane = sch.split(run, [None, length if whole else machine.lanes])
     sch.vectorize(lane)
     tasks = loops[:-inner]
-    if math.prod(_extent(sch, loop) for loop in tasks) < 16:
+    if math.prod(_extent(sch, loop) for loop in tasks) < MIN_TASKS:
         tasks.append(sch.split(vectors, [None, min(64, ceil_div(length, machine.lanes))])[0])
     _share(stage, machine, tasks)
     return True
@@ -258,6 +264,12 @@ def _loads(stage: Stage) -> list[TensorLoad]:
 def _is_read_contiguously(stage: Stage, axis: int) -> bool:
     var = stage.node.iter_vars[axis].var
     return typical(stage.shape[axis]) > 1 and any(load.indices[-1].same_as(var) for load in _loads(stage))
+
+
+def _is_looked_up(stage: Stage, axis: int) -> bool:
+    """Whether the position along this axis picks an index from a tensor, so that neighbours read far apart."""
+    var = stage.node.iter_vars[axis].var
+    return any(any(map(var.same_as, tirx.analysis.undefined_vars(each))) for _, each in stage.lookups)
 
 
 def _reads_vectors(stage: Stage) -> bool:

@@ -1,5 +1,6 @@
 """The size of a register tile, from the shape and the register file."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -40,6 +41,8 @@ TRANSFORM_CYCLES = 16
 CACHED_FETCH_CYCLES = 3
 CACHED_TRANSFORM_CYCLES = 6
 CACHED_WINOGRAD_BYTES = 640 << 10
+# On vectors with fewer lanes than this, a transform costs all that it saves.
+NARROWEST_TRANSFORM = 8
 # LLVM unrolls a loop of this many dot products, and then holds the operands of several steps at once.
 UNROLLED_STEPS = 8
 
@@ -81,13 +84,13 @@ def for_integers(machine: Machine, layer: IntegerConv, dot: Dot | None) -> Machi
 
 
 def fastest_winograd(conv: Conv, machine: Machine) -> Winograd | Declined | None:
-    if conv.channels % machine.lanes:
-        return Declined(f"its input channels are no multiple of {machine.lanes}")
+    if conv.channels % (narrowest := min(machine.lanes, NARROWEST_TRANSFORM)):
+        return Declined(f"its input channels are no multiple of {narrowest}")
     vectors = ceil_div(conv.features, machine.lanes)
     pairs, pixels = conv.channels * vectors, product(conv.result_shape[:-1])
     # Two multiply-adds start in a cycle, unless each needs a load of its own.
     rate = 2 if vectors > 1 else 1.3
-    transformed = conv.channels / machine.lanes + vectors
+    transformed = conv.channels / math.gcd(conv.channels, machine.lanes) + vectors
 
     def cycles(plan: Winograd | None, guess: Guess) -> float:
         if plan is None:
@@ -106,7 +109,7 @@ def fastest_winograd(conv: Conv, machine: Machine) -> Winograd | Declined | None
         vector_bytes = 4 * machine.lanes * plan.side**2
         return not plan.patches or (
             pairs * vector_bytes <= CACHED_WINOGRAD_BYTES
-            and plan.patches * (transformed + vectors) * vector_bytes <= MAX_BLOCK_BYTES
+            and plan.patches * (conv.channels / machine.lanes + 2 * vectors) * vector_bytes <= MAX_BLOCK_BYTES
             # Otherwise the elements of a patch would all fall into one set of the cache.
             and plan.patches * conv.channels * 4 % 4096 != 0
         )

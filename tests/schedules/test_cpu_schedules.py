@@ -185,6 +185,8 @@ def test_code_grows_linearly_with_nesting(dtype):
         ("joined-u_net", {"concatenate": (0, 0), "transpose_add_relu": (1, 1), "multiply": (0, 0)}),
         ("layers-bfloat16", {"batch_norm": (0, 0), "winograd": (1, 1)}),
         ("winograd-fed_weights", {"winograd_weights": (2, 2), "winograd_filter_grad": (1, 1)}),
+        ("winograd-half_a_vector", {"winograd": (1, 1)}),
+        ("lookups-resize", {"": (1, 1)}),
         ("strides-hoisted", {"strided_slice": (0, 1), "conv": (8, 8)}),
     ],
 )

@@ -26,8 +26,10 @@ OUTPUT_NAMES = "tvm_bn.output_names"
 INITIAL_STATE = "tvm_bn.initial_state"
 # Attribute of `main`: how many of its last parameters are numbers rather than tensors.
 SCALAR_COUNT = "tvm_bn.scalar_count"
-# Attributes of a kernel, with TVM's `OpPatternKind`: it can be an epilogue; it takes one; it fuses with nothing.
+# Attributes of a kernel, with TVM's `OpPatternKind`: it can be an epilogue; it only moves elements; it takes an
+# epilogue; it fuses with nothing.
 ELEMENTWISE = {"op_pattern": 0}
+INJECTIVE = {"op_pattern": 2}
 TAKES_EPILOGUE = {"op_pattern": 4}
 OPAQUE = {"op_pattern": 8}
 

@@ -13,6 +13,7 @@ from ..base.declines import accepted
 from ..base.errors import Error
 from ..ir.operators import (
     OPAQUE,
+    INJECTIVE,
     TAKES_EPILOGUE,
     BatchNormGradOp,
     BatchNormOp,
@@ -137,7 +138,7 @@ def _take(builder: relax.BlockBuilder, call: Call) -> Expr:
     if call.attrs.mode != "fast" or call.attrs.axis is None or not has_shape(call.args[1]):
         return _stock(builder, call)
     gather = partial(indexing.batch_gather, axis=int(call.attrs.axis) % call.args[0].ty.ndim, batch_axes=0)
-    return builder.call_te(gather, *call.args, primfunc_name_hint="take")
+    return builder.call_te(gather, *call.args, primfunc_name_hint="take", primfunc_attrs=INJECTIVE)
 
 
 def _view(builder: relax.BlockBuilder, call: Call) -> Expr:
