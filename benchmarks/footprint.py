@@ -64,9 +64,11 @@ def peak_megabytes(run: Callable[[np.ndarray], object], problem: Problem) -> flo
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024e-6
 
 
-def warm_seconds(problem: Problem) -> dict[str, list[float]]:
-    """For each level, a call of the compiled model and one of `model_run`. They take many turns, since the machine
-    varies by more than they differ. Each has a pool of its own, which falls asleep during the other's warm-up.
+def warm_calls(problem: Problem) -> dict[str, list[float]]:
+    """For each level, the milliseconds of `model_run`, and its speed relative to the compiled model.
+
+    They take many turns, since the machine varies by more than they differ. Each has a pool of its own, which falls
+    asleep during the other's warm-up.
     """
     import ctypes
 
@@ -85,7 +87,7 @@ def warm_seconds(problem: Problem) -> dict[str, list[float]]:
         run, arguments = exported._library.model_run, (exported._context, ctypes.byref(given), ctypes.byref(result))
         calls = (lambda compiled=compiled: compiled(x), lambda run=run, arguments=arguments: run(*arguments))
         turns = [[median_seconds(call, 0.25) for call in calls] for _ in range(ROUNDS)]
-        figures[level] = np.median(turns, axis=0).tolist()
+        figures[level] = [1e3 * np.median([b for _, b in turns]), np.median([a / b for a, b in turns])]
     return figures
 
 
@@ -116,7 +118,7 @@ def check(y: np.ndarray, problem: Problem) -> None:
 
 
 MEASUREMENTS = {
-    each.__name__: each for each in (compile_seconds, export_seconds, our_peak, onnx_runtime_peak, warm_seconds)
+    each.__name__: each for each in (compile_seconds, export_seconds, our_peak, onnx_runtime_peak, warm_calls)
 }
 
 
@@ -127,7 +129,7 @@ def measure(problem: Problem) -> tuple[list[float], list[float]]:
             for name in ("compile_seconds", *MEASUREMENTS)
         )
     sizes = [path.stat().st_size * 1e-6 for path in (problem.path("so"), problem.path("export") / "libmodel.so")]
-    speeds = [figure for ours, exported in warm.values() for figure in (1e3 * exported, ours / exported)]
+    speeds = [figure for figures in warm.values() for figure in figures]
     starts = [1e3 * each for each in cold_seconds(problem)]
     return [cold, cached, export, peak, their_peak, *sizes], [*speeds, *starts, starts[0] / starts[-1]]
 

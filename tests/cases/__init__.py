@@ -17,7 +17,7 @@ BATCHED = [case for case in CASES if case.batched]
 
 def in_turn(cases, target, *more, every=1):
     """Parameters for one target. All run with `-m ''`; by default the targets take turns at the costly ones."""
-    turn = ("host", "haswell", "wasm", "aarch64").index(target)
+    turn = ("host", "haswell", "aarch64", "wasm").index(target)
 
     def marks(number, case):
         is_of_the_grid = case.name.startswith(("batch_norm-", "batch_norm_grad-"))

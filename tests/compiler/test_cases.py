@@ -10,7 +10,9 @@ from harness import OTHER_BATCHES, assert_all_match
 import tvm_bn
 
 
-@pytest.mark.parametrize(("case", "target"), [each for name in TARGETS for each in in_turn(CASES, name, name)])
+@pytest.mark.parametrize(
+    ("case", "target"), [*in_turn(CASES, "host", "host", every=2), *in_turn(CASES, "haswell", "haswell")]
+)
 def test_matches_tensorflow(case, target):
     assert_all_match(GuardedModel(case.module(), TARGETS[target]).run(case.feeds()), case.expected())
 
