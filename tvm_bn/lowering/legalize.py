@@ -12,8 +12,8 @@ from tvm.ir import Call, Expr
 from ..base.declines import accepted
 from ..base.errors import Error
 from ..ir.operators import (
-    OPAQUE,
     INJECTIVE,
+    OPAQUE,
     TAKES_EPILOGUE,
     BatchNormGradOp,
     BatchNormOp,
