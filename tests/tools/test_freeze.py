@@ -48,8 +48,9 @@ def graph(function, data):
 
 def in_tensorflow(graph_def, x, feed="x0", fetch="result"):
     with tf.Graph().as_default(), v1.Session() as session:
-        tf.import_graph_def(graph_def, name="")
-        return session.run(f"{fetch}:0", {f"{feed}:0": x})
+        # In place of the placeholder, whose batch size may be fixed.
+        source = v1.placeholder(x.dtype, x.shape)
+        return session.run(tf.import_graph_def(graph_def, {feed: source}, [f"{fetch}:0"])[0], {source: x})
 
 
 def error_on_lone_examples(frozen, expected, data, **names):
