@@ -9,6 +9,7 @@ from tvm.ir import Expr
 
 from ..sizes.symbolic import Extent, Shape, at_least, is_one, plain, product, same, unravel
 from .blocks import BLOCKED
+from .dots import BFLOAT16_DOT, products, word_at
 from .register_tile import Position, Tile, row_indices, tiled
 from .scalars import dtype_of, like, widen
 from .window import Axis, output_sizes, read, read_for_tile, taps, where_all
@@ -97,8 +98,17 @@ def packed_place(at: Position, conv: Conv, tile: Tile) -> tuple[Expr, Expr]:
     return at.group * panels.count + panel, first - panels.start(panel) + at.lane % tile.vector
 
 
+def in_pairs(weights: np.ndarray) -> np.ndarray:
+    """Words of bfloat16 weights, each for two neighbouring channels."""
+    pairs = weights.reshape(*weights.shape[:-2], -1, 2, weights.shape[-1]).swapaxes(-1, -2)
+    return np.ascontiguousarray(pairs).view("int32")[..., 0]
+
+
 def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tuple[Axis, ...]) -> te.Tensor:
-    """`x` may be the result of a prologue, which is then computed once for all features."""
+    """`x` may be the result of a prologue, which is then computed once for all features.
+
+    Weights that were packed `in_pairs` take the dot product of bfloat16.
+    """
     # Unknown sizes have variables of their own in each function.
     conv = replace(conv, shape=plain(x.shape), window=window)
     has_prologue = isinstance(x.op, te.ComputeOp)
@@ -111,7 +121,9 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
         # One copy of the input is cheap beside a multiply-add per feature, and frees the tiles of all tests.
         x, conv = padded(x, conv, tile)
     offsets, depth = taps(conv.window), conv.channels // conv.groups
-    channel = te.reduce_axis((0, depth), "channel")
+    is_paired = (dtype_of(x), dtype_of(packed)) == ("bfloat16", "int32")
+    step = te.reduce_axis((0, packed.shape[-2]), "channel")
+    channel = 2 * step if is_paired else step
 
     def accumulate(at: Position) -> Expr:
         if conv.is_depthwise:
@@ -125,10 +137,12 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
             conditions += at.has_row
         else:
             value, inside = read_for_tile(x, conv.window, at, offsets, source)
-            conditions += [] if is_copied else inside
+            # Without padding, the tests of a row that exists all hold. They would hide a dot product until simplified.
+            conditions += [] if is_copied else at.has_row if is_paired else inside
         panel, lane = packed_place(at, conv, tile)
-        term = widen(value) * widen(packed(panel, *offsets, channel, lane))
-        return te.sum(where_all(conditions, term, like(term, 0)), axis=[*offsets, channel])
+        weight = packed(panel, *offsets, step, lane)
+        term = products(BFLOAT16_DOT, word_at(value), weight) if is_paired else widen(value) * widen(weight)
+        return te.sum(where_all(conditions, term, like(term, 0)), axis=[*offsets, step])
 
     return tiled(
         "conv",

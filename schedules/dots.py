@@ -1,4 +1,4 @@
-"""The instructions that add a few products of small integers to each int32 lane.
+"""The instructions that add a few products of small numbers to each 32-bit lane.
 
 A lane's *word* holds the activations that one instruction multiplies: four of 8 bits, or two of 16.
 """
@@ -9,11 +9,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, partial
 
-import numpy as np
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, Op
+from tvm.ir import Call, Expr, Op, StringImm
 
+from ..sizes.symbolic import collect
 from .scalars import cast, dtype_of, lanes_of, like
 from .sealing import Formula, sealed
 
@@ -31,7 +31,11 @@ class Dot:
 
     @property
     def depth(self) -> int:
-        return 4 // np.dtype(self.operand).itemsize
+        return 4 // tvm_ffi.dtype(self.operand).itemsize
+
+    @property
+    def total(self) -> str:
+        return "float32" if self.operand == "bfloat16" else "int32"
 
 
 # Best first. x86's older instruction for bytes saturates at 16 bits, so without VNNI both sides are widened.
@@ -46,6 +50,15 @@ DOTS = (
     Dot(("neon", "dotprod"), 4, "int8", "llvm.aarch64.neon.sdot", accumulates=True),
     Dot(("simd128",), 4, "int16", "llvm.wasm.dot", accumulates=False),
 )
+BFLOAT16_DOT = Dot(("avx512bf16",), 16, "bfloat16", "tvm_bn_dpbf16ps", accumulates=True)
+# TVM cannot name LLVM's type for bfloat16.
+_BFLOAT16_SOURCE = """
+define internal <16 x float> @tvm_bn_dpbf16ps(<16 x float> %total, <16 x i32> %x, <16 x i32> %w) alwaysinline {
+  %a = bitcast <16 x i32> %x to <32 x bfloat>
+  %b = bitcast <16 x i32> %w to <32 x bfloat>
+  %sum = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float> %total, <32 x bfloat> %a, <32 x bfloat> %b)
+  ret <16 x float> %sum
+}"""
 
 
 def available(features: Collection[str]) -> tuple[Dot, ...]:
@@ -54,7 +67,7 @@ def available(features: Collection[str]) -> tuple[Dot, ...]:
 
 def products(dot: Dot, activations: Expr, weights: Expr) -> Expr:
     """The sum of the products in two words."""
-    return _sealed(dot)(activations, weights, tirx.const(0, "int32"))
+    return _sealed(dot)(activations, weights, tirx.const(0, dot.total))
 
 
 def accumulated(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -67,12 +80,19 @@ def accumulated(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Add, merge))) if _OPS else func
 
 
+def with_definitions(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Add the instruction that is written in LLVM's own language, if the function uses it."""
+    if not any(call.op in _OPS and dtype_of(call) == BFLOAT16_DOT.total for call in collect(func.body, Call)):
+        return func
+    return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", StringImm(_BFLOAT16_SOURCE), func.body))
+
+
 _OPS: set[Op] = set()
 
 
 @cache
 def _sealed(dot: Dot) -> Formula:
-    function = sealed(partial(_formula, dot), name := f"dot_{DOTS.index(dot)}")
+    function = sealed(partial(_formula, dot), name := f"dot_{(*DOTS, BFLOAT16_DOT).index(dot)}")
     _OPS.add(Op.get(f"tvm_bn.sealed.{name}"))
     return function
 
@@ -89,6 +109,8 @@ def _formula(dot: Dot, *operands: Expr) -> Expr:
 
 
 def _instruction(dot: Dot, activations: Expr, weights: Expr, total: Expr) -> Expr:
+    if dot is BFLOAT16_DOT:
+        return tirx.call_pure_extern(total.ty, dot.intrinsic, total, weights, activations)
     factors = [
         tirx.reinterpret(f"int{32 // dot.depth}x{dot.lanes * dot.depth}", each) for each in (activations, weights)
     ]
@@ -100,7 +122,8 @@ def _instruction(dot: Dot, activations: Expr, weights: Expr, total: Expr) -> Exp
 
 def word_at(first: Expr) -> Expr:
     """The word that begins with an element in memory."""
-    return _word_at(first, tirx.const(0, "int32"))
+    bits = tirx.reinterpret("uint16", first) if dtype_of(first) == "bfloat16" else first
+    return _word_at(bits, tirx.const(0, "int32"))
 
 
 def start_of_word(value: Expr) -> Expr | None:

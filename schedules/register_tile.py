@@ -102,6 +102,8 @@ class Tile:
     vector: int = 0
     # If not banded, this many tiles of rows go through all blocks of columns before the next do. 0 is all of them.
     sweep: int = 0
+    # Whether the sums lie in the registers of a matrix unit, rather than in vectors.
+    in_matrices: bool = False
 
     def down(self, rows: Extent) -> Cover:
         return Cover(rows, self.rows, self.may_overlap)
@@ -146,8 +148,12 @@ def row_indices(row: Expr, shape: Sequence[Extent]) -> list[Expr]:
 
 def layout_of(block: s_tir.SBlock) -> tuple[Tile, int, int]:
     """The `tile`, `row_axes` and `groups` with which `tiled` made this block."""
-    rows, columns, banded, may_overlap, *rest, row_axes, groups = map(int, block.annotations[ANNOTATION])
-    return Tile(rows, columns, bool(banded), bool(may_overlap), *rest), row_axes, groups
+    *values, row_axes, groups = map(int, block.annotations[ANNOTATION])
+    return (
+        Tile(*(type(default)(value) for default, value in zip(astuple(Tile()), values, strict=True))),
+        row_axes,
+        groups,
+    )
 
 
 def multiplies(func: tirx.PrimFunc) -> int:

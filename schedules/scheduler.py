@@ -27,6 +27,10 @@ class Scheduler(Protocol):
 
     def conv_tile(self, conv: Conv) -> Tile: ...
 
+    def paired_tile(self, conv: Conv) -> Tile | None:
+        """For a layer in bfloat16: the tile with which to take the dot product of its pairs, if that is to be had."""
+        ...
+
     def integer_plan(self, layer: IntegerConv) -> Plan: ...
 
     def winograd(self, conv: Conv) -> Winograd | Declined | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from ...base.declines import Declined
-from ...sizes.symbolic import Extent
+from ...sizes.symbolic import Extent, ceil_div
 from ..blocks import interleave
 from ..conv import Conv
 from ..dots import accumulated
@@ -17,6 +17,7 @@ from ..winograd import Winograd
 from . import batch_norm, general, tile_sizes
 from .lowering import remove_blocks
 from .machine import Machine
+from .matrix_unit import matrix_tile
 from .prefetch import prefetch_weights
 
 
@@ -34,10 +35,21 @@ class CpuScheduler:
     def conv_tile(self, conv: Conv) -> Tile:
         return tile_sizes.conv_tile(conv, self.machine)
 
+    def paired_tile(self, conv: Conv) -> Tile | None:
+        if not self.machine.has_bfloat16_dot or conv.groups > 1 or conv.channels % 2:
+            return None
+        words = conv.channels // 2
+        tile = self.conv_tile(replace(conv, shape=(*conv.shape[:-1], words)))
+        # The processors that have a matrix unit are slower at this dot product of vectors than at float32.
+        return matrix_tile(conv, words, tile) if self.machine.has_matrix_unit else tile
+
     def integer_plan(self, layer: IntegerConv) -> Plan:
         dot = next(filter(layer.fits, self.machine.dots), None)
         machine = tile_sizes.for_integers(self.machine, layer, dot)
-        return Plan(layer, dot, replace(self, machine=machine).conv_tile(layer.like_float(dot)))
+        tile = replace(self, machine=machine).conv_tile(layer.like_float(dot))
+        if machine.has_matrix_unit and dot and dot.operand == "uint8":
+            tile = matrix_tile(layer.conv, ceil_div(layer.run, dot.depth), tile) or tile
+        return Plan(layer, dot, tile)
 
     def winograd(self, conv: Conv) -> Winograd | Declined | None:
         return tile_sizes.fastest_winograd(conv, self.machine)

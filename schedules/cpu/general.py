@@ -16,6 +16,7 @@ from ..stages import Stage, prepare, stages
 from ..winograd import SMALL_MATRIX
 from .by_lane import BY_LANE
 from .machine import Machine
+from .matrix_unit import MATRIX_LOOPS
 from .prefetch import NEXT_BLOCK, NEXT_LAYER
 
 # Waking the pool pays from about this many elements of light work, or this many multiply-adds. They are low because
@@ -95,9 +96,13 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
         steps = [*steps[:-1], *sch.split(steps[-1], [None, machine.lanes])]
         sch.annotate(steps[-1], BY_LANE, 1)
     sch.reorder(*steps, own_row, own_lane)
-    for unrolled, columns in ((own_row, own_lane), (row, lane)):
-        sch.unroll(unrolled)
-        _vectorize(sch, columns, machine)
+    _vectorize(sch, lane, machine)
+    if tile.in_matrices:
+        sch.annotate(steps[0], MATRIX_LOOPS, 1)
+    else:
+        sch.unroll(row)
+        sch.unroll(own_row)
+        _vectorize(sch, own_lane, machine)
 
     has_borders = stage.count(tirx.LE) > 0 and row_axes == 1 and bool(leading) and _reads_vectors(stage)
     tasks = outer[:-1] if leading else outer
@@ -119,7 +124,8 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     work = stage.iterations * max(1, FETCH_COST // max(rows, 1)) + RESULT_COST * math.prod(map(typical, stage.shape))
     if machine.threaded and work >= PARALLEL_MULTIPLIES and not result.is_blocked:
         sch.parallel(_fused(sch, tasks))
-    sch.decompose_reduction(stage.block, steps[0])
+    if not tile.in_matrices:
+        sch.decompose_reduction(stage.block, steps[0])
     return True
 
 

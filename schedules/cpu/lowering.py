@@ -10,12 +10,14 @@ from tvm.ir.transform import Pass, Sequential
 
 from ...sizes.symbolic import index, is_one, is_static, product
 from ..blocks import MAX_BLOCK_BYTES
+from ..dots import with_definitions
 from ..passes.flat_buffers import flatten_buffers
 from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.signature import with_element_alignment
 from ..passes.unsealing import unseal
 from .by_lane import multiply_by_lane
 from .byte_instructions import use_byte_instructions
+from .matrix_unit import use_matrices
 from .streaming import apply_hints
 
 PIPELINE = "tvm_bn.cpu"
@@ -68,6 +70,7 @@ def loop_passes() -> list[Pass]:
     """From plain loops to vectorised and unrolled ones over flat buffers."""
     return [
         flatten_buffers(),
+        tirx.transform.Apply(use_matrices),
         tirx.transform.Apply(peel),
         tirx.transform.ConvertSSA(),
         tirx.transform.StmtSimplify(),
@@ -93,6 +96,7 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         tirx.transform.MakePackedAPI(),
         tirx.transform.Apply(apply_hints),
         tirx.transform.Apply(use_byte_instructions),
+        tirx.transform.Apply(with_definitions),
         unseal("cpu"),
     ]
     return Sequential(passes), s_tir.pipeline.finalize_host_passes, s_tir.pipeline.finalize_device_passes

@@ -29,6 +29,9 @@ class GpuScheduler:
     def conv_tile(self, conv: Conv) -> Tile:
         return general.warp_tile(conv.rows, conv.features // conv.column_groups)
 
+    def paired_tile(self, conv: Conv) -> None:
+        return None
+
     def integer_plan(self, layer: IntegerConv) -> Plan:
         return Plan(layer, None, self.conv_tile(layer.like_float(None)))
 

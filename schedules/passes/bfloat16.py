@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, PrimType, TensorLoad, Var
+from tvm.ir import Call, Expr, Op, PrimType, TensorLoad, Var
 
 from ...sizes.symbolic import collect, substitute
 from ..scalars import cast, dtype_of, like, reinterpret
@@ -49,6 +49,10 @@ def lower_bfloat16(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return expr
         return _widen_bfloat16(bits(expr.value), tirx.const(0, "float32")).astype(expr.ty.dtype)
 
+    def as_bits(call: Call) -> Expr:
+        is_view = isinstance(call.op, Op) and call.op.name.endswith("reinterpret") and _is_bfloat16(call.args[0])
+        return bits(call.args[0]) if is_view and dtype_of(call) == "uint16" else call
+
     def compare(expr: Expr) -> Expr:
         return type(expr)(_wide(expr.a), _wide(expr.b)) if _is_bfloat16(expr.a) else expr
 
@@ -60,7 +64,8 @@ def lower_bfloat16(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return statement
         return tirx.BufferStore(stored[statement.buffer], bits(statement.value), statement.indices)
 
-    rules = [(tirx.Cast, widening), (_COMPARISONS, compare), (tirx.Bind, bind), (tirx.BufferStore, store)]
+    rules = [(tirx.Cast, widening), (Call, as_bits), (_COMPARISONS, compare)]
+    rules += [(tirx.Bind, bind), (tirx.BufferStore, store)]
     return substitute(tvm_ffi.structural_map(func, rules, order="pre"), stored)
 
 

@@ -21,6 +21,7 @@ from tvm_bn.ir.operators import op_name, shape_of
 from tvm_bn.ir.window_operators import INTEGER_CONV
 from tvm_bn.rewrites import rewrite, strides
 from tvm_bn.runtime import host
+from tvm_bn.schedules.cpu import matrix_unit
 from tvm_bn.schedules.dots import DOTS
 
 SAME, VALID = 0, 1
@@ -85,6 +86,16 @@ def rare(file):
     weights, bias = file.filter((6, 3, 3, 8), 0)
     operands = [file.constant(np.int32([1, 8, 10, 6])), weights, file.codes((1, 4, 5, 8)), bias]
     file.apply("TRANSPOSE_CONV", operands, file.result(), "TransposeConv", strideH=2, strideW=2)
+
+
+def deep(file):
+    """Long sums, as a matrix unit takes: one block or two each way, ragged, strided, threaded, and for any batch."""
+    file.conv((1, 7, 7, 64), (40, 1, 1, 64), activation=RELU)
+    file.conv((1, 19, 37, 48), (70, 3, 3, 48), zero=0)
+    file.conv((2, 9, 11, 24), (5, 3, 1, 24), stride=2, padding=VALID)
+    file.conv((1, 8, 13, 28), (16, 2, 2, 28), gap=2)
+    file.conv((1, 12, 41, 3), (33, 7, 7, 3), stride=2)
+    file.conv((-1, 5, 7, 128), (32, 1, 1, 128))
 
 
 def others(file):
@@ -164,6 +175,7 @@ def test_free_sizes(target, tmp_path):
     ("cpu", "instruction"),
     [
         slow("cascadelake", "vpdpbusd"),
+        slow("sapphirerapids", "tdpbusd"),
         slow("alderlake", "{vex}\tvpdpbusd"),
         slow("skylake-avx512", "vpmaddwd"),
         slow("sandybridge", "vpmaddwd"),
@@ -179,6 +191,13 @@ def test_each_cpu_gets_its_instruction(cpu, instruction, tmp_path):
     assert re.search(instruction, artifact.code.module.inspect_source("asm"))
     if host.architecture_of(triple) == host.architecture() and not host.lacking(host.features_of(target)):
         assert_within_a_step(tvm_bn.Model(artifact).run, path)
+
+
+def test_long_sums_take_the_matrix_unit(tmp_path):
+    mod = tvm_bn.from_tensorflow(path := written(deep, "int8", tmp_path))[0]
+    launches = compiler.lowered(mod, backends.resolve({"kind": "llvm", "mcpu": "sapphirerapids"})).kernels
+    assert sum(matrix_unit.is_used_by(kernel.func) for kernel in launches) == 6
+    assert_within_a_step(GuardedModel(mod).run, path)
 
 
 @pytest.mark.parametrize(

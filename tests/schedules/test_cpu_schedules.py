@@ -8,6 +8,7 @@ import pytest
 import tvm_ffi
 from cases import CASES, fusions
 from cases.layers import weights
+from guarded import GuardedModel
 from harness import Case, assert_all_match, normal, tf
 from tvm import tirx
 
@@ -212,3 +213,56 @@ def test_layer_norm_is_one_kernel():
 def test_a_batch_goes_by_examples_if_it_overflows_the_cache(batch, unknown_batch, loops):
     program = lowered(fusions.large_batch, normal(batch, 36, 37, 3), normal(64), batched=unknown_batch)
     assert sum(isinstance(step, Repeat) for step in program.steps) == loops
+
+
+@pytest.mark.parametrize(("cpu", "instruction"), [("cooperlake", "vdpbf16ps"), ("sapphirerapids", "tdpbf16ps")])
+def test_bfloat16_takes_its_dot_product(cpu, instruction):
+    def layers(x):
+        x = fusions.conv(tf.nn.relu(fusions.norm(fusions.conv(x, 48, 3))), 70)
+        return fusions.conv(tf.nn.relu(fusions.norm(x + x)), 9, 3, 2)
+
+    case = Case("pairs", layers, [normal(2, 9, 37, 32, dtype="bfloat16")])
+    artifact = compiler.build(case.module(), target := backends.resolve({"kind": "llvm", "mcpu": cpu}))
+    assert instruction in artifact.code.module.inspect_source("asm")
+    if not host.lacking(artifact.description.details["cpu_features"]):
+        assert_all_match(GuardedModel(case.module(), target).run(case.feeds()), case.expected())
+
+
+def test_a_model_needs_the_matrix_unit_only_if_it_uses_it():
+    target = backends.resolve({"kind": "llvm", "mcpu": "sapphirerapids"})
+    for dtype in ("float32", "bfloat16"):
+        mod = Case("layer", lambda x: fusions.conv(x, 16), [normal(1, 4, 4, 32, dtype=dtype)]).module()
+        needs = compiler.build(mod, target).description.details["cpu_features"]
+        assert ("amx-bf16" in needs) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n not in (3, 4, 5))) for n in range(40)])
+@pytest.mark.parametrize("cpu", ["cooperlake", "sapphirerapids"])
+def test_random_layers_in_bfloat16(cpu, seed):
+    generator, target = np.random.default_rng(seed), backends.resolve({"kind": "llvm", "mcpu": cpu})
+    if host.lacking(host.features_of(target)):
+        pytest.skip(f"this is no {cpu}")
+
+    def pick(*choices):
+        return choices[generator.integers(len(choices))]
+
+    rank, channels, features, padding = (
+        pick(1, 2, 2, 2, 3),
+        pick(12, 32, 40, 96),
+        pick(3, 16, 50),
+        pick("SAME", "VALID"),
+    )
+    taps, (stride, gap) = [pick(1, 1, 2, 3) for _ in range(rank)], pick((1, 1), (1, 1), (2, 1), (1, 2))
+    sizes = [*(pick(5, 6) for _ in range(rank - 1)), pick(5, 14, 41)]
+    kernel = functools.partial(fusions.weights, *taps, channels, features, dtype="bfloat16")
+    x = normal(2, *sizes, channels, dtype="bfloat16")
+
+    def layer(x):
+        wide = tf.nn.convolution(tf.cast(x, "float32"), tf.cast(kernel(), "float32"), stride, padding, dilations=gap)
+        return tf.nn.convolution(x, kernel(), stride, padding, dilations=gap), wide
+
+    case = Case("random", layer, [x], batched=True)
+    narrow, wide = GuardedModel(case.module(unknown_batch=bool(seed % 2)), target).run(case.feeds())
+    assert_all_match([wide], case.expected()[1:])
+    # TensorFlow's own kernels for bfloat16 round along the way. Ours round once.
+    np.testing.assert_allclose(narrow.astype("float32"), wide, rtol=2**-8, atol=1e-5)

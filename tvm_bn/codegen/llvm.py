@@ -21,7 +21,7 @@ from ..base.errors import Error, cause
 from ..lowering.program import Loop, Program, touched, walk
 from ..runtime import host, model, native
 from ..runtime.artifact import Artifact, Description
-from ..schedules.cpu import CpuScheduler, Machine
+from ..schedules.cpu import CpuScheduler, Machine, matrix_unit
 from ..schedules.cpu.lowering import PIPELINE
 from ..schedules.passes.bfloat16 import storage_dtype
 from ..schedules.passes.signature import unaligned_buffer
@@ -55,7 +55,9 @@ def scheduler(target: Target) -> CpuScheduler:
 
 
 def generate(program: Program, target: Target, description: Description) -> Artifact:
-    needs = {"architecture": _architecture(target), "cpu_features": host.features_of(target)}
+    has_matrices = any(matrix_unit.is_used_by(kernel.func) for kernel in program.kernels)
+    features = [name for name in host.features_of(target) if has_matrices or name not in host.MATRIX_UNIT]
+    needs = {"architecture": _architecture(target), "cpu_features": features}
     return Artifact(
         replace(description, details=needs), program.weights, _Generated(build(link(program), target), target)
     )

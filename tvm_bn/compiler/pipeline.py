@@ -1,6 +1,7 @@
 """Our rewrites and schedules as a pass of TVM's own build."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -12,6 +13,7 @@ from tvm.target import Target
 from ..base.errors import Error
 from ..codegen import backends, llvm, stock
 from ..rewrites import rewrite
+from ..schedules.cpu import CpuScheduler
 
 
 def pipeline(target: str | Mapping[str, Any] | Target) -> Pass:
@@ -22,13 +24,15 @@ def pipeline(target: str | Mapping[str, Any] | Target) -> Pass:
     resolved = backends.resolve({"kind": target} if target == "llvm" else target)
     if (backend := backends.backend(resolved)) is not llvm:
         raise Error(f"the pipeline is for CPUs, but the target is {backend.RUNTIME.name}; use tvm_bn.compile for that")
+    # TVM's runtime does not ask Linux for the matrix registers, and its build lacks our bfloat16 dot product.
+    scheduler = CpuScheduler(replace(llvm.scheduler(resolved).machine, has_matrix_unit=False, has_bfloat16_dot=False))
 
     def run(mod: tvm.IRModule, context: PassContext) -> tvm.IRModule:
         with resolved:
             mod = Sequential(cpu_passes.library_dispatch_passes(resolved))(mod)
             # A caller's own context could switch off passes on which our lowering depends.
             with PassContext(opt_level=3):
-                mod = stock.with_kernels(rewrite(mod), backend.scheduler(resolved))
+                mod = stock.with_kernels(rewrite(mod), scheduler)
             return Sequential([*_calls_with_destinations(), *cpu_passes.finalize_passes(resolved)])(mod)
 
     return module_pass(run, opt_level=0, name="tvm_bn.pipeline")

@@ -47,12 +47,17 @@ def legalized(
     prologue = prologue or Prologue(lambda x: x, [op.x])
     weights = op.weights.value.numpy() if isinstance(op.weights, GenericConst) else None
     is_plain = dtype_of(op.weights) == dtype_of(call)
-    if plan := accepted(scheduler.winograd(kernel) if applies(kernel) else None, label(call), "winograd"):
+    is_pairable = weights is not None and is_plain and dtype_of(call) == "bfloat16"
+    paired = scheduler.paired_tile(op.kernel) if is_pairable else None
+    is_direct = not applies(kernel) or (paired is not None and paired.in_matrices)
+    if plan := accepted(None if is_direct else scheduler.winograd(kernel), label(call), "winograd"):
         if is_plain and (weights is None or np.isfinite(weights).all()):
             return _winograd(scheduler, builder, plan, prologue, op.weights)
         accepted(Declined("its weights are quantised, or not finite"), label(call), "winograd")
 
-    if scheduler.lanes and (wide := accumulator(dtype_of(call))) != dtype_of(call):
+    if paired and weights is not None:
+        tile, weights = paired, conv.in_pairs(weights)
+    elif scheduler.lanes and (wide := accumulator(dtype_of(call))) != dtype_of(call):
         # A tile would widen each element of its input again for every vector of features.
         prologue = prologue if kernel.is_depthwise else _widened(prologue)
         if (

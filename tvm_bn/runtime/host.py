@@ -1,5 +1,6 @@
 """This machine: its instruction set, its caches, and how many cores this process may use."""
 
+import ctypes
 import functools
 import math
 import os
@@ -15,7 +16,10 @@ from tvm_ffi import libinfo
 # A larger cache is spread over a server's whole socket, and takes stores no faster than memory does.
 SOCKET_CACHE_BYTES = 128 << 20
 
-# The extensions that LLVM uses unasked, with the flag by which Linux reports each.
+MATRIX_UNIT = ("amx-int8", "amx-bf16")
+# A virtual machine may have these although it goes by the name of a lesser processor.
+_BEYOND_THE_NAME = ("avx512bf16", *MATRIX_UNIT)
+# The extensions that we or LLVM use, with the flag by which Linux reports each.
 _FLAGS = {
     **{name: name for name in ("ssse3", "sse4a", "popcnt", "avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2")},
     **{name: name for name in ("movbe", "tbm", "adx", "gfni", "sve", "sve2", "sme", "bf16", "i8mm")},
@@ -23,6 +27,7 @@ _FLAGS = {
     **{f"avx512{name}": f"avx512_{name}" for name in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")},
     **{"sse3": "pni", "sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm", "avxvnni": "avx_vnni"},
     **{"fullfp16": "asimdhp", "dotprod": "asimddp", "lse": "atomics"},
+    **{name: name.replace("-", "_") for name in MATRIX_UNIT},
 }
 # Linux does not list these, so the processor's name decides.
 _UNREPORTED = ("avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.1", "avx10.2", "egpr", "ndd", "nf")
@@ -67,8 +72,14 @@ def lacking(features: Iterable[str]) -> list[str]:
 def _has(feature: str) -> bool:
     # A virtual machine may hide extensions that its processor's name promises.
     if feature in _FLAGS and (flags := _reported_flags()):
-        return _FLAGS[feature] in flags
+        return _FLAGS[feature] in flags and (feature not in MATRIX_UNIT or _is_granted_matrices())
     return feature in features_of(_named_processor())
+
+
+def _is_granted_matrices() -> bool:
+    """Until a process has asked Linux for the matrix registers, using them kills it."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 @functools.cache
@@ -85,8 +96,10 @@ def _named_processor(**options: object) -> Any:
 @functools.cache
 def target() -> Any:
     """This CPU as a `tvm.target.Target`, for callers that have imported TVM."""
-    hidden = lacking(features_of(_named_processor()))
-    return _named_processor(mattr=[f"-{name}" for name in hidden]) if hidden else _named_processor()
+    promised = features_of(_named_processor())
+    changes = [f"-{name}" for name in lacking(promised)]
+    changes += [f"+{name}" for name in _BEYOND_THE_NAME if name not in promised and _has(name)]
+    return _named_processor(mattr=changes) if changes else _named_processor()
 
 
 def cache_bytes() -> int | None:
