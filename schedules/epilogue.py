@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Expr, Range, TensorLoad, TensorRegion, Var
 
 from ..sizes.symbolic import collect, index, is_static, plain, product, same, substitute, unravel
+from .blocks import BLOCKED
 from .register_tile import ANNOTATION, layout_of, row_indices
 
 # The name of a block that holds a tile's two stages, so that nothing else bears on their schedule.
@@ -18,15 +19,27 @@ SCOPE = "tiles"
 
 
 def hide_tile_reads(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Declare that tiles are read whole. TVM inlines nothing unless it can prove that all reads were written."""
-    tiles = {block.writes[0].source for block in collect(func.body, s_tir.SBlock) if ANNOTATION in block.annotations}
-    widen = (TensorRegion, lambda region: _whole(region.source) if region.source in tiles else region)
+    """Declare that tiles are read whole. TVM inlines nothing unless it can prove that all reads were written.
+
+    With unknown sizes it cannot prove that of what a blocked tile reads either. Nor can it of a tile's result, however
+    that is read, so the next blocked stage does not declare it.
+    """
+    blocks = collect(func.body, s_tir.SBlock)
+    tiles = {block.writes[0].source for block in blocks if ANNOTATION in block.annotations}
+    results = {block.writes[0].source for block in blocks if any(region.source in tiles for region in block.reads)}
 
     def hide(block: s_tir.SBlock) -> s_tir.SBlock:
-        if not any(region.source in tiles for region in block.reads):
+        is_blocked = bool(block.annotations.get(BLOCKED))
+        if not is_blocked and not any(region.source in tiles for region in block.reads):
             return block
-        reads = [tvm_ffi.structural_map(region, widen) for region in block.reads]
-        return s_tir.SBlock(block.iter_vars, reads, block.writes, block.name_hint, block.body)
+        reads = [
+            _whole(region.source) if region.source in tiles or ANNOTATION in block.annotations else region
+            for region in block.reads
+            if not (is_blocked and region.source in results)
+        ]
+        return s_tir.SBlock(
+            block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init, annotations=block.annotations
+        )
 
     return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, hide))) if tiles else func
 

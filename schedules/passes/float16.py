@@ -14,7 +14,7 @@ from ..sealing import sealed
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_MOVING_BITS = ("if_then_else", "reinterpret")
+_MOVING_BITS = ("if_then_else", "reinterpret", "address_of")
 
 # Magnitudes of float16.
 _SMALLEST_NORMAL, _INFINITY, _NAN = 0x0400, 0x7C00, 0x7E00

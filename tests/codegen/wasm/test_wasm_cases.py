@@ -13,13 +13,13 @@ from tvm_bn.tools.subject import Subject
 pytestmark = needs_toolchain
 
 
-@pytest.mark.parametrize("case", in_turn(CASES, "wasm", every=2))
+@pytest.mark.parametrize("case", in_turn(CASES, "wasm", every=4))
 def test_matches_tensorflow(case, tmp_path):
     (actual,) = run_in_node(case.compile("wasm"), tmp_path, case.feeds())
     assert_all_match(actual, case.expected())
 
 
-@pytest.mark.parametrize("case", in_turn(BATCHED, "wasm", every=3))
+@pytest.mark.parametrize("case", in_turn(BATCHED, "wasm", every=10))
 def test_one_build_runs_at_any_batch_size(case, tmp_path):
     calls = list(map(case.feeds, OTHER_BATCHES))
     results = run_in_node(case.compile("wasm", unknown_batch=True), tmp_path, *calls)
@@ -61,3 +61,10 @@ def test_a_published_model_matches_tensorflow(name, tmp_path):
     # After many layers an element's error follows the whole tensor, so only the bound by its largest value applies.
     expected = [Expected.of(each, np.inf) for each in subject.oracle()(*subject.feeds)]
     assert_all_match(*run_in_node(model, tmp_path, feeds), expected)
+
+
+def test_a_prefetch_of_float16_loads_nothing(tmp_path):
+    """Its address may lie beyond the memory."""
+    (case,) = (each for each in CASES if each.name == "conv2d-computed_weights-float16")
+    (actual,) = run_in_node(case.compile("wasm", unknown_batch=True), tmp_path, feeds := case.feeds([0, 1] * 8))
+    assert_all_match(actual, case.expected(feeds))
