@@ -16,11 +16,11 @@ BATCHED = [case for case in CASES if case.batched]
 
 
 def in_turn(cases, target, *more, every=1):
-    """Parameters for one target. All run with `-m ''`; by default the targets take turns at the costly ones."""
+    """Parameters for one target. All run with `-m ''`; by default the targets take turns."""
     turn = ("host", "haswell", "aarch64", "wasm").index(target)
 
     def marks(number, case):
         is_of_the_grid = case.name.startswith(("batch_norm-", "batch_norm_grad-"))
-        return [pytest.mark.slow] * bool((number + turn) % (7 if is_of_the_grid else every))
+        return [pytest.mark.slow] * bool((number + turn) % (max(7, 3 * every) if is_of_the_grid else every))
 
     return [pytest.param(case, *more, id=f"{case}-{target}", marks=marks(n, case)) for n, case in enumerate(cases)]

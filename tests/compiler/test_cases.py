@@ -10,14 +10,12 @@ from harness import OTHER_BATCHES, assert_all_match
 import tvm_bn
 
 
-@pytest.mark.parametrize(
-    ("case", "target"), [*in_turn(CASES, "host", "host", every=2), *in_turn(CASES, "haswell", "haswell")]
-)
+@pytest.mark.parametrize(("case", "target"), [each for n in TARGETS for each in in_turn(CASES, n, n, every=3)])
 def test_matches_tensorflow(case, target):
     assert_all_match(GuardedModel(case.module(), TARGETS[target]).run(case.feeds()), case.expected())
 
 
-@pytest.mark.parametrize(("case", "target"), [each for n in TARGETS for each in in_turn(BATCHED, n, n, every=3)])
+@pytest.mark.parametrize(("case", "target"), [each for n in TARGETS for each in in_turn(BATCHED, n, n, every=12)])
 def test_one_build_runs_at_any_batch_size(case, target):
     model = GuardedModel(case.module(unknown_batch=True), TARGETS[target])
     for picks in OTHER_BATCHES:

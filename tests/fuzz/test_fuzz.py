@@ -5,7 +5,7 @@ import re
 import pytest
 from graphs import verdicts
 
-SEEDS, IN_DEFAULT_RUN = 5000, 200
+SEEDS, IN_DEFAULT_RUN = 5000, 50
 # The stated limits that these graphs can meet: the gradient of a loop whose count is not fixed, sizes that
 # broadcast only for some inputs, and area resizing of an image whose size is free.
 LIMITS = "a list changes its length|do not broadcast|how many inputs an output covers"

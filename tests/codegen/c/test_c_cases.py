@@ -38,17 +38,17 @@ def assert_matches_on(cpus, mod, folder, calls, **options):
                 assert_all_match(ours, expected)
 
 
-@pytest.mark.parametrize("case", in_turn(CASES, "aarch64"))
+@pytest.mark.parametrize("case", in_turn(CASES, "aarch64", every=3))
 def test_arm_matches_tensorflow(case, tmp_path):
     assert_matches_on(["cortex-a53"], case.module(), tmp_path, [(case.feeds(), case.expected())])
 
 
-@pytest.mark.parametrize("case", sometimes(CASES, 53))
+@pytest.mark.parametrize("case", sometimes(CASES, 101))
 def test_every_x86_matches_tensorflow(case, tmp_path):
     assert_matches_on(["native", "haswell", "nehalem"], case.module(), tmp_path, [(case.feeds(), case.expected())])
 
 
-@pytest.mark.parametrize("case", sometimes(BATCHED, 17))
+@pytest.mark.parametrize("case", sometimes(BATCHED, 41))
 def test_one_build_runs_at_any_batch_size(case, tmp_path):
     calls = [(feeds, case.expected(feeds)) for feeds in map(case.feeds, OTHER_BATCHES)]
     assert_matches_on(["neoverse-n1"], case.module(unknown_batch=True), tmp_path, calls)
