@@ -141,5 +141,11 @@ case("lookups-resize", lambda x: tf.image.resize(tf.nn.relu(x), (37, 41)) * 2, n
 case("lookups-mirror", lambda x: tf.pad(tf.tanh(x), [(0, 0), (1, 2), (2, 1), (0, 0)], "REFLECT"), normal(2, 9, 8, 3))
 case("winograd-fed_weights", with_fed_weights, normal(2, 30, 29, 32), normal(3, 3, 32, 48), normal(2, 30, 29, 48))
 case("strides-hoisted", into_a_strided_stage, normal(2, 9, 12, 8), batched=1)
+free(
+    "strides-hoisted",
+    into_a_strided_stage,
+    [(None, None, None, 8)],
+    [[(*each, 8)] for each in [(2, 9, 40), (1, 6, 7), (1, 1, 1)]],
+)
 for dtype in ("float16", "bfloat16"):
     case(f"layers-{dtype}", in_half_precision, normal(1, 30, 31, 32, dtype=dtype))

@@ -6,10 +6,10 @@ import re
 import numpy as np
 import pytest
 import tvm_ffi
-from cases import CASES, fusions
+from cases import CASES, FREE, fusions
 from cases.layers import weights
 from guarded import GuardedModel
-from harness import Case, assert_all_match, normal, tf
+from harness import Case, assert_all_match, normal, tf, with_free_sizes
 from tvm import tirx
 
 import tvm_bn
@@ -266,3 +266,9 @@ def test_random_layers_in_bfloat16(cpu, seed):
     assert_all_match([wide], case.expected()[1:])
     # TensorFlow's own kernels for bfloat16 round along the way. Ours round once.
     np.testing.assert_allclose(narrow.astype("float32"), wide, rtol=2**-8, atol=1e-5)
+
+
+def test_strides_are_hoisted_whatever_the_size():
+    _, *entry = next(each for each in FREE if each[0] == "strides-hoisted")
+    names = [kernel.name for kernel in compiler.lowered(with_free_sizes(*entry)[0], SKYLAKE).kernels]
+    assert any("strided_slice" in name for name in names), names

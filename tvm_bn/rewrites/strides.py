@@ -37,18 +37,14 @@ def hoist_strides(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 def _layer(call: Expr | None) -> Any:
     """The two-dimensional convolution that `call` is, if any."""
     layer = _LAYERS[op_name(call)].of(call) if op_name(call) in _LAYERS else None
-    return (
-        layer
-        if layer and len(layer.window) == 2 and all(axis.is_fixed and axis.spread == 1 for axis in layer.window)
-        else None
-    )
+    return layer if layer and len(layer.window) == 2 and all(axis.spread == 1 for axis in layer.window) else None
 
 
 def _picking(call: Expr | None) -> tuple[int, ...] | None:
     """The strides of a convolution that reads single pixels, and not all of them."""
     window = layer.window if (layer := _layer(call)) else ()
     picks = all(
-        axis.taps == 1 and axis.before == 0 and axis.outputs == ceil_div(axis.size, axis.stride) for axis in window
+        axis.taps == 1 and same([axis.before, axis.outputs], [0, ceil_div(axis.size, axis.stride)]) for axis in window
     )
     return tuple(axis.stride for axis in window) if picks and any(axis.stride > 1 for axis in window) else None
 
