@@ -78,6 +78,9 @@ def _in_next_block(step: _Step, itemsize: int, end: Extent) -> list[Expr]:
     if (sweep := layout_of(step.tile)[0].sweep) and step.block == 1:
         step.sizes[0], step.values[0] = sweep, step.values[0] % sweep
     sharing, width = range(step.stack, step.block), step.sizes[step.lane]
+    # A lone row reads each weight once, in order. The hardware foresees that, and requests would double its loads.
+    if typical(step.count([*sharing, step.block + 1])) == 1:
+        return []
     stride = ceil_div(width, typical(step.count(sharing)))
     following = (step.position(*range(step.stack), step.block) + 1) * (step.count(step.reduction) * width)
     start = following + step.position(*sharing, *step.reduction) * stride
