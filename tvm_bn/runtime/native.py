@@ -16,8 +16,10 @@ import tvm_ffi
 from ..base.errors import Error, cause
 from . import host
 
-# An idle worker yields this often before it sleeps: a few milliseconds, which spans the gap between calls in a loop.
+# An idle worker looks for work this often before it sleeps: a few milliseconds, which spans the gap between calls in a loop.
 SPINS = 10_000
+# By architecture, the intrinsic that rests a core for some nanoseconds, with its parameters and arguments.
+_PAUSES = {"x86_64": ("llvm.x86.sse2.pause", "", ""), "aarch64": ("llvm.aarch64.isb", "i32", "i32 15")}
 
 # The symbols that the process shares: among them, those of the C library and of `tvm_ffi`.
 _LINKED = ctypes.CDLL(None)
@@ -62,7 +64,11 @@ def pool_source(target: object, language: str) -> str:
     # An empty module's text names the machine and its data layout.
     header: str = tvm_ffi.get_global_func("codegen.LLVMModuleCreate")(str(target), "threads").inspect_source("ll")
     parts = ("threads.ll", f"threads_for_{language}.ll")
-    return header + "".join((files(__package__) / part).read_text("utf-8") for part in parts)
+    architecture = header.partition('target triple = "')[2].partition("-")[0]
+    name, parameters, arguments = _PAUSES.get(architecture, ("llvm.donothing", "", ""))
+    pause = f"define internal void @pause() nounwind {{ call void @{name}({arguments}) ret void }}\n"
+    pause += f"declare void @{name}({parameters})\n"
+    return header + pause + "".join((files(__package__) / part).read_text("utf-8") for part in parts)
 
 
 class _Process:

@@ -1,5 +1,6 @@
 ; The thread pool behind `TVMBackendParallelLaunch`. It is LLVM IR so that building it needs no C compiler.
 ; It calls the C library through four pointers, which `threads_for_python.ll` or `threads_for_c.ll` declares.
+; `native.py` adds `@pause`, which is an instruction of each architecture's own.
 ;
 ; A launch is one task for each thread. Its caller offers tasks to the workers that are free, runs the others, and takes
 ; back any offer that is still unopened by then. It waits only for tasks that are running, so any number of threads may
@@ -138,12 +139,14 @@ start:
   %offered = ptrtoint ptr %job to i64
   br label %look
 look:
+  %spun = phi i64 [ 0, %start ], [ %spun.next, %wait ], [ 0, %take.back ]
   %state = load atomic i64, ptr %worker acquire, align 8
   %progress = sub i64 %state, %offered
   switch i64 %progress, label %done [ i64 0, label %take.back
                                       i64 1, label %wait ]
 wait:
-  call i32 @sched_yield()
+  call void @linger(i64 %spun)
+  %spun.next = add i64 %spun, 1
   br label %look
 take.back:
   %swap = cmpxchg ptr %worker, i64 %offered, i64 1 acq_rel monotonic
@@ -183,7 +186,7 @@ idle:
   %is.keen = icmp slt i64 %spun, %spins
   br i1 %is.keen, label %spin, label %tire
 spin:
-  call i32 @sched_yield()
+  call void @linger(i64 %spun)
   %spun.next = add i64 %spun, 1
   br label %look
 tire:
@@ -195,6 +198,19 @@ sleep:
   %status = call i32 %sem_wait(ptr %semaphore)
   %was.signal = icmp ne i32 %status, 0
   br i1 %was.signal, label %sleep, label %look
+}
+
+; One turn of a wait. A system call can take as long as a small layer, so only a long wait offers the core to others.
+define internal void @linger(i64 %spun) nounwind {
+start:
+  %is.short = icmp ult i64 %spun, 1024
+  br i1 %is.short, label %keep, label %give
+keep:
+  call void @pause()
+  ret void
+give:
+  call i32 @sched_yield()
+  ret void
 }
 
 ; Run the task that was offered to worker `n`.
