@@ -162,33 +162,28 @@ class Winograd:
     def transform_output(self, products: te.Tensor, window: Window) -> te.Tensor:
         """`A M A'`, one line of a square to each register tile, so that it takes an epilogue like any other."""
         a, _, _ = self.matrices()
-        i = te.reduce_axis((0, 1 if self.patches else self.side), "i")
-        if self.patches:
-            shape = [*products.shape[:3], self.m, *products.shape[4:]]
+        patches = self.patches or 1
+        places = products.shape[:3] if self.patches else products.shape[2:5]
 
-            def down_columns(line: Expr, j: Expr, *at: Expr) -> Expr:
-                return row_times(a, line, lambda n: self._at(products, n, j, *at), _in_pairs)
+        def down_columns(image: Expr, down: Expr, group: Expr, line: Expr, j: Expr, patch: Expr, channel: Expr) -> Expr:
+            at = image, down, group, *[patch] * bool(self.patches), channel
+            return row_times(a, line, lambda n: self._at(products, n, j, *at), _in_pairs)
 
-            lines = self._stage("lines", shape, down_columns, is_last=True)
-        else:
-            rows = [list(map(_number, each)) for each in a]
-            table = te.compute(a.shape, lambda row, n: _choose(row, [_choose(n, each) for each in rows]), "a")
+        shape = [*places, self.m, self.side, patches, self.dense.features]
+        lines = te.compute(shape, down_columns, "lines", attrs={SMALL_MATRIX: 3, BLOCKED: [1] * 3})
+        # A tile is a reduction, if only of one term.
+        once = te.reduce_axis((0, 1), "once")
 
         def accumulate(at: Position) -> Expr:
-            image, line = at.leading
+            (image, line), group, patch = at.leading, at.row_tile // patches, at.row_tile % patches
 
             def factor(n: Expr) -> Expr:
-                if not self.patches:
-                    return products(i, n, image, line // self.m, at.row_tile, at.column)
-                group, patch = at.row_tile // self.patches, at.row_tile % self.patches
-                return lines(image, line // self.m, group, line % self.m + i, n, patch, at.column)
+                return lines(image, line // self.m, group, line % self.m + once, n, patch, at.column)
 
-            term = row_times(a, at.offset, factor, _in_pairs)
-            return te.sum(term if self.patches else table(line % self.m, i) * term, axis=i)
+            return te.sum(row_times(a, at.offset, factor, _in_pairs), axis=once)
 
-        shape = [products.shape[0 if self.patches else 2], *output_sizes(window), self.conv.features]
-        tile = Tile(self.m, self.lanes, banded=True, lines=self.m)
-        blocks = [1, self.m, self.patches] * bool(self.patches)
+        shape = [places[0], *output_sizes(window), self.conv.features]
+        tile, blocks = Tile(self.m, self.lanes, banded=True, lines=self.m), [1, self.m, patches]
         return tiled("winograd", shape, tile, accumulate, lambda total, _: total.astype(self.conv.dtype), blocks=blocks)
 
 

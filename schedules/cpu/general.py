@@ -7,7 +7,7 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
-from ...sizes.symbolic import ceil_div, collect, is_one, is_static, same, typical
+from ...sizes.symbolic import ceil_div, collect, is_one, is_static, largest_divisor, same, typical, variables
 from .. import register_tile
 from ..blocks import BLOCKED, BY_ROWS
 from ..passes.guards import PEEL, UNSWITCH
@@ -31,6 +31,8 @@ FETCH_COST = 16
 MIN_TASKS = 16
 # Vectors of columns that a reduction over outer axes accumulates at once.
 STRIP_VECTORS = 4
+# Vectors of channels that go through a chain of small matrices together, where that works line by line.
+LINE_VECTORS = 16
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tuple[s_tir.Schedule, list[str]]:
@@ -130,24 +132,39 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
 
 
 def small_matrices(stage: Stage, machine: Machine) -> bool:
-    """Take a matrix of vectors through a chain of stages without leaving the registers. The last places them all."""
+    """Take a matrix of vectors through a chain of stages. The last places them all.
+
+    Where the registers could not nearly hold it, each stage takes one row or column at a time.
+    """
     if not stage.has(SMALL_MATRIX):
         return False
     if any(each.has(SMALL_MATRIX) for each in stage.consumers):
         return True
     sch, chain = stage.sch, [stage]
+    while producers := [each for each in chain[-1].producers if each.has(SMALL_MATRIX)]:
+        chain += producers
     *places, channel = stage.loops
     first = int(stage.node.annotations[SMALL_MATRIX])
     i, j = places.pop(first), places.pop(first)
-    vector, lane = sch.split(channel, [None, math.gcd(_extent(sch, channel), machine.lanes)])
-    sch.reorder(*places, vector, i, j, lane)
-    while producers := [each for each in chain[-1].producers if each.has(SMALL_MATRIX)]:
-        chain += producers
-        sch.compute_at(chain[-1].block, vector)
-        sch.set_scope(chain[-1].block, 0, "local")
+    lanes = math.gcd(channels := _extent(sch, channel), machine.lanes)
+    by_lines = max(math.prod(each.shape[first : first + 2]) for each in chain) > machine.registers * 5 // 4
+    strip, lane = sch.split(channel, [None, lanes * largest_divisor(channels // lanes, LINE_VECTORS * by_lines)])
+    sch.reorder(*places, strip, i, j, lane)
+    within = strip
     for each in chain:
-        *others, lane = each.loops
-        for loop in others[-2:]:
+        if each is not stage:
+            sch.compute_at(each.block, within)
+            sch.set_scope(each.block, 0, "local")
+        *_, i, j, lane = each.loops
+        unrolled, is_mixed = [i, j], [not _is_read_along(each, first + n) for n in range(2)]
+        if by_lines and any(is_mixed):
+            line, along = (j, i) if is_mixed[0] else (i, j)
+            vector, lane = sch.split(lane, [None, lanes])
+            sch.reorder(line, vector, along, lane)
+            unrolled, within = [along], vector if is_mixed[0] else strip
+        elif by_lines:
+            unrolled = [j]
+        for loop in unrolled:
             sch.unroll(loop)
         sch.vectorize(lane)
     _share(stage, machine, places)
@@ -270,6 +287,11 @@ def _loads(stage: Stage) -> list[TensorLoad]:
 def _is_read_contiguously(stage: Stage, axis: int) -> bool:
     var = stage.node.iter_vars[axis].var
     return typical(stage.shape[axis]) > 1 and any(load.indices[-1].same_as(var) for load in _loads(stage))
+
+
+def _is_read_along(stage: Stage, axis: int) -> bool:
+    var = stage.node.iter_vars[axis].var
+    return any(any(map(var.same_as, variables(*load.indices))) for load in _loads(stage))
 
 
 def _is_looked_up(stage: Stage, axis: int) -> bool:

@@ -33,10 +33,14 @@ CACHED_WEIGHT_BYTES = 512 << 10
 CACHED_INPUT_BYTES = 600 << 10
 # Fewer bands of rows than this would be shared unevenly among threads.
 MIN_BANDS = 4
-# Measured in ResNet-50: a core's cycles to fetch a vector of weights from beyond its own caches, and to take one
+# Two multiply-adds start in a cycle, and `_tile_slots` adds about a tenth for the loads of a good tile.
+SLOTS_PER_CYCLE = 2.2
+# Measured in ResNet-50: a core's cycles to fetch a line of weights from beyond its own caches, and to take one
 # vector through a Winograd transform.
-VECTOR_FETCH_CYCLES = 15
+LINE_FETCH_CYCLES = 15
 TRANSFORM_CYCLES = 16
+# A narrower vector is fetched in half that time, but to count it so would enlarge ResNet-50 by a fifth to gain 2%.
+NARROW_FETCH_CYCLES = 13
 # The same from its second-level cache, and the most transformed weights that stay there beside a block.
 CACHED_FETCH_CYCLES = 3
 CACHED_TRANSFORM_CYCLES = 6
@@ -88,22 +92,27 @@ def fastest_winograd(conv: Conv, machine: Machine) -> Winograd | Declined | None
         return Declined(f"its input channels are no multiple of {narrowest}")
     vectors = ceil_div(conv.features, machine.lanes)
     pairs, pixels = conv.channels * vectors, product(conv.result_shape[:-1])
-    # Two multiply-adds start in a cycle, unless each needs a load of its own.
-    rate = 2 if vectors > 1 else 1.3
     transformed = conv.channels / math.gcd(conv.channels, machine.lanes) + vectors
+    fetch = LINE_FETCH_CYCLES if machine.lanes == LINE_COLUMNS else NARROW_FETCH_CYCLES
+    cached_fetch = CACHED_FETCH_CYCLES * machine.lanes / LINE_COLUMNS
+
+    def products(layer: Conv, guess: Guess) -> float:
+        """For each vector of weights, along the axis that tiles cut."""
+        tile = conv_tile(layer, machine)
+        size = tile.rows, ceil_div(tile.columns, machine.lanes)
+        return _tile_slots(size, guess(layer.rows), layer.features, False, machine) / vectors / SLOTS_PER_CYCLE
 
     def cycles(plan: Winograd | None, guess: Guess) -> float:
         if plan is None:
-            return 9 * pairs * max(guess(pixels) / rate, VECTOR_FETCH_CYCLES)
+            return 9 * pairs * max(guess(product(conv.result_shape[:-2])) * products(conv, guess), fetch)
         if not plan.patches:
-            patches = guess(plan.dense.rows)
-            products = pairs * max(patches / rate, VECTOR_FETCH_CYCLES)
-            return plan.side**2 * (products + patches * transformed * TRANSFORM_CYCLES)
+            transforms = guess(plan.dense.rows) * transformed * TRANSFORM_CYCLES
+            return plan.side**2 * (pairs * max(products(plan.dense, guess), fetch) + transforms)
         blocks = guess(conv.shape[0] * plan.grid[0] * ceil_div(plan.grid[1], plan.patches))
-        products = pairs * (max(plan.patches / rate, CACHED_FETCH_CYCLES) + 0.5)
+        block = pairs * (max(products(plan.dense, guess), cached_fetch) + 0.5)
+        block += plan.patches * transformed * CACHED_TRANSFORM_CYCLES
         # Both cores fetch every weight, and one may be left with a block more.
-        block = products + plan.patches * transformed * CACHED_TRANSFORM_CYCLES
-        return plan.side**2 * ((blocks + 0.5) * block + 2 * pairs * VECTOR_FETCH_CYCLES)
+        return plan.side**2 * ((blocks + 0.5) * block + 2 * pairs * fetch)
 
     def fits(plan: Winograd) -> bool:
         vector_bytes = 4 * machine.lanes * plan.side**2
@@ -115,7 +124,12 @@ def fastest_winograd(conv: Conv, machine: Machine) -> Winograd | Declined | None
         )
 
     plans = [Winograd(conv, m, patches, machine.lanes) for m in POINTS for patches in (0, *range(4, MAX_ROWS + 1))]
-    return _cheapest([None, *filter(fits, plans)], cycles, pixels)
+    options = [None, *filter(fits, plans)]
+    if machine.shares_weights and machine.is_x86 and machine.lanes != NARROWEST_TRANSFORM:
+        # Each form has weights of its own, so all levels of a library take the form that suits AVX2.
+        common = fastest_winograd(conv, replace(machine, lanes=NARROWEST_TRANSFORM, registers=16))
+        options = [each for each in options if getattr(each, "m", 0) == getattr(common, "m", 0)]
+    return _cheapest(options, cycles, pixels)
 
 
 def vector_tile(rows: Extent, columns: Extent, machine: Machine) -> Tile:
@@ -125,16 +139,10 @@ def vector_tile(rows: Extent, columns: Extent, machine: Machine) -> Tile:
 
 
 def _product_tile(rows: Extent, columns: int, widest: int, by_lane: bool, machine: Machine) -> tuple[int, int]:
-    """The tile that covers the result in the fewest cycles. Each step loads a vector a column, a scalar a row.
-
-    `by_lane`, each row instead keeps a register, which one load fills with the scalars of several steps.
-    """
+    """The tile that covers the result in the fewest cycles."""
 
     def cycles(tile: tuple[int, int], guess: Guess) -> float:
-        height, vectors = tile
-        multiplies, loads = height * vectors, height / (machine.lanes if by_lane else 1) + vectors
-        step = max(multiplies, loads, BUSY_ACCUMULATORS) + loads / 4
-        return ceil_div(guess(rows), height) * ceil_div(columns, vectors * machine.lanes) * step
+        return _tile_slots(tile, guess(rows), columns, by_lane, machine)
 
     fitting = [
         (height, vectors)
@@ -144,6 +152,17 @@ def _product_tile(rows: Extent, columns: int, widest: int, by_lane: bool, machin
     ]
     height, vectors = _cheapest(fitting, cycles, rows)
     return height, vectors * machine.lanes
+
+
+def _tile_slots(tile: tuple[int, int], rows: int, columns: int, by_lane: bool, machine: Machine) -> float:
+    """The time of one step over the whole result, in multiply-adds. A tile loads a vector a column, a scalar a row.
+
+    `by_lane`, each row instead keeps a register, which one load fills with the scalars of several steps.
+    """
+    height, vectors = tile
+    multiplies, loads = height * vectors, height / (machine.lanes if by_lane else 1) + vectors
+    step = max(multiplies, loads, BUSY_ACCUMULATORS) + loads / 4
+    return ceil_div(rows, height) * ceil_div(columns, vectors * machine.lanes) * step
 
 
 def _cheapest(options: Sequence[Option], cycles: Callable[[Option, Guess], float], rows: Extent) -> Option:
