@@ -72,3 +72,8 @@ def applied(formula: Formula, operands: Sequence[Expr], named: Sequence[Expr] = 
 def costly_calls(root: tirx.Stmt) -> int:
     """How many calls under `root` are not known to be cheap."""
     return sum(call.op in _COSTLY or call.op not in FORMULAS for call in collect(root, Call))
+
+
+def is_long(root: tirx.Stmt) -> bool:
+    """Whether a costly formula lies under `root`."""
+    return any(call.op in _COSTLY for call in collect(root, Call))

@@ -17,6 +17,7 @@ from ..passes.signature import with_element_alignment
 from ..passes.unsealing import unseal
 from .by_lane import multiply_by_lane
 from .byte_instructions import use_byte_instructions
+from .lockstep import in_lockstep
 from .matrix_unit import use_matrices
 from .streaming import apply_hints
 
@@ -97,6 +98,7 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         tirx.transform.Apply(apply_hints),
         tirx.transform.Apply(use_byte_instructions),
         tirx.transform.Apply(with_definitions),
+        tirx.transform.Apply(in_lockstep),
         unseal("cpu"),
     ]
     return Sequential(passes), s_tir.pipeline.finalize_host_passes, s_tir.pipeline.finalize_device_passes

@@ -21,13 +21,13 @@ _IF_THEN_ELSE = tirx.if_then_else(Var("condition", "bool"), 0, 1).op
 
 def unseal(device: str) -> Pass:
     def rewrite(func: tirx.PrimFunc) -> tirx.PrimFunc:
-        rule = ((tirx.BufferStore, tirx.Bind, tirx.Evaluate), functools.partial(_unsealed, device=device))
+        rule = ((tirx.BufferStore, tirx.Bind, tirx.Evaluate), functools.partial(unsealed, device=device))
         return func.with_body(tvm_ffi.structural_map(func.body, rule))
 
     return tirx.transform.Apply(rewrite)
 
 
-def _unsealed(statement: Stmt, device: str) -> Stmt:
+def unsealed(statement: Stmt, device: str) -> Stmt:
     # For each register that nothing has read yet, the statements that fill it.
     waiting: dict[tirx.Buffer, list[Stmt]] = {}
     names: dict[Var, Expr] = {}
