@@ -18,6 +18,7 @@ from .by_lane import BY_LANE
 from .machine import Machine
 from .matrix_unit import MATRIX_LOOPS
 from .prefetch import NEXT_BLOCK, NEXT_LAYER
+from .tile_sizes import LINE_COLUMNS
 
 # Waking the pool pays from about this many elements of light work, or this many multiply-adds. They are low because
 # a layer on one thread must fetch what the other threads of the layer before it wrote.
@@ -33,6 +34,8 @@ MIN_TASKS = 16
 STRIP_VECTORS = 4
 # Vectors of channels that go through a chain of small matrices together, where that works line by line.
 LINE_VECTORS = 16
+# Vectors of channels that a pool or a depthwise convolution finishes before it moves along a line.
+WINDOW_VECTORS = 8
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tuple[s_tir.Schedule, list[str]]:
@@ -80,6 +83,10 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     if tile.lines > 1:
         groups, line = sch.split(leading[-1], [None, tile.lines])
         outer = [*leading[:-1], groups, row_tile, block, line]
+    elif leading and _reads_vectors(stage) and machine.lanes < LINE_COLUMNS and is_static(sch.get(block).extent):
+        # One vector down a whole line of pixels would use a part of each cache line, and few of the cache's sets.
+        strips, block = sch.split(block, [None, largest_divisor(_extent(sch, block), WINDOW_VECTORS)])
+        outer = [*leading, strips, row_tile, block]
     elif leading:
         outer = [*leading, block, row_tile] if tile.banded else [block, *leading, row_tile]
     elif tile.sweep and not tile.banded:
@@ -107,7 +114,7 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
         _vectorize(sch, own_lane, machine)
 
     has_borders = stage.count(tirx.LE) > 0 and row_axes == 1 and bool(leading) and _reads_vectors(stage)
-    tasks = outer[:-1] if leading else outer
+    tasks = outer[: len(leading) + 1] if leading else outer
     if not has_borders and math.prod(_extent(sch, loop) for loop in tasks) < MIN_TASKS:
         # A signal is an image of one line.
         tasks = outer
