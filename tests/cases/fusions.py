@@ -143,7 +143,8 @@ case("winograd-fed_weights", with_fed_weights, normal(2, 30, 29, 32), normal(3, 
 case("strides-hoisted", into_a_strided_stage, normal(2, 9, 12, 8), batched=1)
 free(
     "strides-hoisted",
-    into_a_strided_stage,
+    # After a window, sizes are expressions.
+    lambda x: into_a_strided_stage(tf.nn.max_pool2d(tf.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), 3, 2, "VALID")),
     [(None, None, None, 8)],
     [[(*each, 8)] for each in [(2, 9, 40), (1, 6, 7), (1, 1, 1)]],
 )

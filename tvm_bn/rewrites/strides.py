@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,8 +13,9 @@ from ..ir.dataflow import Dataflow
 from ..ir.operators import BATCH_NORM, has_shape, op_name, shape_of
 from ..ir.quantization import QUANTIZE, QuantizeOp, Term
 from ..ir.window_operators import CONV, INTEGER_CONV, ConvOp, IntegerConvOp
+from ..schedules import indexing
 from ..schedules.window import Axis
-from ..sizes.symbolic import ceil_div, same
+from ..sizes.symbolic import ceil_div, index, is_static, same
 
 # Of the layers before a strided one, how many may take over its strides.
 MAX_DEPTH = 16
@@ -80,4 +82,10 @@ def _thinned(x: Expr, call: Expr | None, strides: Sequence[int], flow: Dataflow,
         pairs = zip(conv.window, strides, strict=True)
         window = [replace(axis, stride=axis.stride * step, count=ceil_div(axis.outputs, step)) for axis, step in pairs]
         return flow.emit(replace(conv, window=tuple(window)).call())
-    return flow.emit(relax.op.strided_slice(x, [1, 2], [0, 0], shape_of(x)[1:3], strides))
+    shape, steps = shape_of(x), (1, *strides, 1)
+    if is_static(*shape[1:3]):
+        return flow.emit(relax.op.strided_slice(x, [1, 2], [0, 0], shape[1:3], strides))
+    # For unknown sizes, Relax's own operator infers a shape with a branch in it, which no later pass accepts.
+    counts = [index(ceil_div(size, step)) for size, step in zip(shape, steps, strict=True)]
+    definition = partial(indexing.strided, steps=steps)
+    return flow.emit(flow.builder.call_te(definition, x, [index(0)] * 4, counts, primfunc_name_hint="strided_slice"))
