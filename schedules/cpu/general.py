@@ -163,16 +163,16 @@ def small_matrices(stage: Stage, machine: Machine) -> bool:
             sch.compute_at(each.block, within)
             sch.set_scope(each.block, 0, "local")
         *_, i, j, lane = each.loops
-        unrolled, is_mixed = [i, j], [not _is_read_along(each, first + n) for n in range(2)]
-        if by_lines and any(is_mixed):
-            line, along = (j, i) if is_mixed[0] else (i, j)
+        mixes_rows, mixes_columns = (not _is_read_along(each, first + n) for n in range(2))
+        if not by_lines:
+            sch.unroll(i)
+        elif mixes_rows or mixes_columns:
+            line, j = (j, i) if mixes_rows else (i, j)
             vector, lane = sch.split(lane, [None, lanes])
-            sch.reorder(line, vector, along, lane)
-            unrolled, within = [along], vector if is_mixed[0] else strip
-        elif by_lines:
-            unrolled = [j]
-        for loop in unrolled:
-            sch.unroll(loop)
+            sch.reorder(line, vector, j, lane)
+            # A column needs only its own part of the patch, but a row needs every column.
+            within = vector if mixes_rows else strip
+        sch.unroll(j)
         sch.vectorize(lane)
     _share(stage, machine, places)
     return True

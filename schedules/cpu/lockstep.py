@@ -1,6 +1,6 @@
 """Take several vectors through a long formula together.
 
-Each step of a sigmoid waits for the one before, and a core looks too few instructions ahead to start on the next vector.
+Each step of a sigmoid waits for the one before, and a core looks too few instructions ahead to start the next vector.
 """
 
 import itertools

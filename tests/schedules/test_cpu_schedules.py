@@ -1,10 +1,12 @@
 """Which schedule a CPU gets, and that layers of realistic sizes are right on every width of vector."""
 
 import functools
+import itertools
 import re
 
 import numpy as np
 import pytest
+import tvm
 import tvm_ffi
 from cases import CASES, FREE, fusions
 from cases.layers import weights
@@ -15,12 +17,15 @@ from tvm import tirx
 import tvm_bn
 from tvm_bn import compiler
 from tvm_bn.codegen import backends, llvm
+from tvm_bn.codegen.c.levels import ARCHITECTURES
 from tvm_bn.lowering.program import Repeat
 from tvm_bn.runtime import host
-from tvm_bn.schedules import winograd
+from tvm_bn.schedules import special, winograd
 from tvm_bn.schedules.conv import Conv
-from tvm_bn.schedules.cpu import Machine, general, lowering, tile_sizes
+from tvm_bn.schedules.cpu import Machine, general, lockstep, lowering, tile_sizes
+from tvm_bn.schedules.passes.unsealing import unseal
 from tvm_bn.schedules.window import Axis
+from tvm_bn.sizes.symbolic import collect
 
 AVX512 = Machine(16, 32, is_x86=True)
 SKYLAKE = backends.resolve({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
@@ -54,7 +59,7 @@ RULES = {
     ),
     "winograd": (
         lambda x: tf.nn.relu(conv(x, 3, 256)),
-        [["small_matrices"] * 3, ["register_tiles"], ["elementwise", "register_tiles"]],
+        [["small_matrices"] * 3, ["register_tiles"], ["small_matrices", "register_tiles"]],
     ),
     "pool": (lambda x: tf.nn.max_pool2d(x, 3, 2, "SAME"), [["register_tiles"]]),
     "sum_of_pixels": (lambda x: tf.reduce_sum(x, [1, 2]), [["reduce_across_rows", "elementwise"]]),
@@ -141,7 +146,32 @@ def random_layer(seed):
 def test_layers_of_realistic_sizes_match_tensorflow(seed):
     case = random_layer(seed)
     model = case.compile(RUNNABLE[seed % len(RUNNABLE)], unknown_batch=seed % 4 == 1)
-    assert_all_match(model.run(case.feeds()), case.expected())
+    # Among so many elements, the noise of two ops cancels for a few in any two trials, and leaves them no leeway.
+    assert_all_match(model.run(case.feeds()), case.expected(trials=6))
+
+
+@pytest.mark.parametrize(("side", "channels", "features"), [(7, 512, 512), (14, 256, 256), (14, 128, 32), (9, 36, 64)])
+def test_the_levels_of_a_library_agree_on_winograd_so_that_they_share_weights(side, channels, features):
+    conv = Conv((1, side, side, channels), (Axis(side, 3, before=1, after=1),) * 2, features, 1, "float32")
+    plans = [level.scheduler.winograd(conv) for level in ARCHITECTURES["x86-64"].levels]
+    assert len({getattr(plan, "m", 0) for plan in plans}) == 1
+
+
+def test_a_thin_winograd_layer_gets_a_tile_that_reuses_its_loads():
+    avx2 = Machine(8, 16, is_x86=True)
+    conv = Conv((1, 200, 250, 16), (Axis(200, 3, before=1, after=1), Axis(250, 3, before=1, after=1)), 16, 1, "float32")
+    assert tile_sizes.conv_tile(tile_sizes.fastest_winograd(conv, avx2).dense, avx2).columns == 16
+
+
+@pytest.mark.parametrize(("reads_result", "most_in_a_row"), [(False, lockstep.VECTORS), (True, 1)])
+def test_long_formulas_go_in_lockstep_unless_one_reads_another(reads_result, most_in_a_row):
+    x, y = (tirx.decl_buffer((9,), "float32", name) for name in "xy")
+    stores = [tirx.BufferStore(y, special.sigmoid((y if reads_result else x)[n]), [n + 1]) for n in range(8)]
+    func = unseal("cpu")(tvm.IRModule({"main": lockstep.in_lockstep(tirx.PrimFunc([x, y], tirx.SeqStmt(stores)))}))
+    written = collect(func["main"].body, tirx.BufferStore)
+    assert [int(each.indices[0]) for each in written if each.buffer.same_as(y)] == list(range(1, 9))
+    runs = itertools.groupby(written, lambda each: each.buffer.same_as(y))
+    assert max(len(list(run)) for is_result, run in runs if is_result) == most_in_a_row
 
 
 def test_a_filter_gradient_sums_all_its_chunks():

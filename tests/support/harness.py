@@ -119,11 +119,11 @@ class Case:
     def compile(self, target="llvm", unknown_batch=False):
         return tvm_bn.compile(self.module(unknown_batch), target)
 
-    def expected(self, feeds=None):
+    def expected(self, feeds=None, trials=2):
         if self.stated:
             return [Expected.of(each, np.zeros(each.shape)) for each in self.stated]
         graph, outputs = self.graph(unknown_batch=feeds is not None)
-        return expected_with_leeway(graph, feeds or self.feeds(), outputs)
+        return expected_with_leeway(graph, feeds or self.feeds(), outputs, trials)
 
     def __str__(self):
         return self.name

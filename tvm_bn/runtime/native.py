@@ -16,7 +16,7 @@ import tvm_ffi
 from ..base.errors import Error, cause
 from . import host
 
-# An idle worker looks for work this often before it sleeps: a few milliseconds, which spans the gap between calls in a loop.
+# An idle worker looks this often before it sleeps: a few milliseconds, which spans the gap between calls in a loop.
 SPINS = 10_000
 # By architecture, the intrinsic that rests a core for some nanoseconds, with its parameters and arguments.
 _PAUSES = {"x86_64": ("llvm.x86.sse2.pause", "", ""), "aarch64": ("llvm.aarch64.isb", "i32", "i32 15")}
