@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 from problems import HEADLINE
 
 
@@ -17,14 +18,15 @@ def main(source: str, destination: str) -> None:
     names = sorted(times, key=lambda name: times[name][f"{HEADLINE[0]}-1"])
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure, panels = plt.subplots(1, len(HEADLINE), figsize=(11, 2.4), sharey=True, layout="constrained")
-    for panel, model in zip(panels, HEADLINE, strict=True):
+    figure, panels = plt.subplots(2, len(HEADLINE) // 2, figsize=(11, 4.4), sharey=True, layout="constrained")
+    for panel, model in zip(panels.flat, HEADLINE, strict=True):
         colours = ["#0b6bcb" if name == "tvm_bn" else "#b4bcc4" for name in names]
-        bars = panel.barh(names, [1e3 * times[name][f"{model}-1"] for name in names], color=colours)
-        panel.bar_label(bars, fmt="%.1f", padding=3)
+        lengths = np.nan_to_num([1e3 * times[name][f"{model}-1"] for name in names], posinf=0)
+        bars = panel.barh(names, lengths, color=colours)
+        panel.bar_label(bars, [f"{each:.1f}" if each else "fails" for each in lengths], padding=3)
         panel.set(title=model, xticks=[], xmargin=0.2, frame_on=False)
         panel.tick_params(length=0)
-    panels[0].invert_yaxis()
+    panels[0, 0].invert_yaxis()
     figure.supxlabel("Milliseconds for one example in float32 (shorter is faster)", fontsize="medium")
     figure.savefig(destination, metadata={"Date": None, "Creator": None})
 
