@@ -4,12 +4,15 @@ Each operand of a formula is wrapped in a call about which the simplifier knows 
 removes. Leaving the formulas sealed would do as much, but TVM would write them out as nested `let`s; see `unsealing`.
 """
 
+from collections.abc import Sequence
+
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Call, Expr, Op
+from tvm.ir import Call, Expr, Op, TensorLoad
 
 from ...sizes.symbolic import collect
+from ..scalars import lanes_of
 from .unsealing import unseal
 
 _BINARY = (
@@ -41,7 +44,17 @@ def unseal_shielded(func: tirx.PrimFunc, device: str) -> tirx.PrimFunc:
 
     # TVM flattens buffers once more, and misreads some dividends; see `flat_buffers`.
     dividends = ((tirx.FloorDiv, tirx.FloorMod), lambda node: type(node)(_shielded(node.a), node.b))
-    return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), dividends]))
+    body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), dividends])
+    # It also bounds the indices of temporaries, and fails on a vector of them that is no ramp.
+    accesses = [
+        (TensorLoad, lambda node: node.source[_unread(node.indices)]),
+        (tirx.BufferStore, lambda node: tirx.BufferStore(node.buffer, node.value, _unread(node.indices))),
+    ]
+    return func.with_body(tvm_ffi.structural_map(body, accesses))
+
+
+def _unread(indices: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(_shielded(at) if lanes_of(at) > 1 and not isinstance(at, tirx.Ramp) else at for at in indices)
 
 
 def _formula(expr: Expr) -> Expr:
