@@ -90,8 +90,11 @@ def _prefetched(store: tirx.BufferStore, hint: Sequence[Any]) -> tirx.Stmt:
 
 def prefetch(element: TensorLoad) -> tirx.Stmt:
     """It may lie out of bounds."""
+    return prefetch_at(tirx.address_of(element))
+
+
+def prefetch_at(address: Expr) -> tirx.Stmt:
     read, into_second_level, data = 0, 2, 1
-    address = tirx.address_of(element)
     return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, read, into_second_level, data))
 
 

@@ -31,11 +31,15 @@ from ..lowering.program import (
     Tensor,
 )
 from ..runtime.heap import NO_ROOM
+from ..schedules.cpu.streaming import prefetch_at
 from ..schedules.passes.float16 import lower_float16
 from ..schedules.passes.signature import unaligned_buffer
 from ..sizes.symbolic import Extent, index, is_zero, substitute
 
 STATUS = PrimType("int32")
+# LLVM passes the contents of a tiny buffer in place of its address, unless something such as a prefetch needs that.
+# With more buffers than this, a vector of three could then lie on the stack, which crashes its code generator for Arm.
+MAX_BUFFERS_BY_VALUE = 4
 # Sizes from the data are cut off here, far beyond any memory, so that sums of them cannot overflow.
 MAX_FOUND = 1 << 48
 
@@ -171,6 +175,8 @@ def _subroutine(kernel: Kernel) -> tirx.PrimFunc:
             views.append(tirx.DeclBuffer(parameter, data=pointer))
             parameter = pointer
         parameters.append(parameter)
+    if len(views) > MAX_BUFFERS_BY_VALUE:
+        views += [prefetch_at(view.data) for view in views]
     # A compute scope is never inlined. TVM tells LLVM that distinct buffers do not alias, which holds within one
     # kernel but not between two.
     body = tirx.AttrStmt(0, "compute_scope", StringImm(f"{kernel.name}_body"), tirx.stmt_seq(*views, kernel.func.body))

@@ -1,5 +1,7 @@
 """The table of cases and whole models, exported and run from C."""
 
+import functools
+
 import numpy as np
 import pytest
 from cases import BATCHED, CASES, FAILURES, FREE, in_turn
@@ -66,6 +68,12 @@ def test_fails_where_tensorflow_does(entry, tmp_path):
     tvm_bn.export(case.module(unknown_batch=True), tmp_path, "aarch64")
     with pytest.raises(AssertionError, match=f"the model failed: .*{pattern}"):
         results(tmp_path, "cortex-a53", [case.feeds()], 0)
+
+
+@pytest.mark.parametrize("width", [3, 7])
+def test_a_kernel_of_many_tiny_operands_compiles_for_arm(width, tmp_path):
+    case = Case("tiny", lambda *parts: functools.reduce(lambda a, b: a * b + b, parts), [normal(width)] * 12)
+    assert_matches_on(["cortex-a53"], case.module(), tmp_path, [(case.feeds(), case.expected())])
 
 
 def test_all_code_reads_one_copy_of_the_weights(tmp_path):
