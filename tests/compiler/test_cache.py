@@ -3,6 +3,7 @@
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +68,25 @@ def test_a_graph_file_is_found_without_converting_it(home, tmp_path, monkeypatch
         assert_matches(tvm_bn.compile(path, constants={"x0": pinned})(), pinned * (X + 1))
     monkeypatch.delattr(compiler, "from_tensorflow")
     assert_matches(tvm_bn.compile(path)(X), X * (X + 1))
+
+
+def test_a_quick_build_is_kept_only_where_that_saves_a_slow_conversion(home, tmp_path, monkeypatch):
+    clock, convert = [0], compiler.from_tensorflow
+
+    def slowly(*arguments, **options):
+        clock[0] += 5
+        return convert(*arguments, **options)
+
+    for module in (compiler, cache):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(compiler, "from_tensorflow", slowly)
+    monkeypatch.setattr(cache, "MIN_SECONDS", 1)
+    tvm_bn.compile(graph())
+    assert not home.exists()
+    (tmp_path / "graph.pb").write_bytes(graph().SerializeToString())
+    for _ in range(2):
+        assert_matches(tvm_bn.compile(tmp_path / "graph.pb")(X), X * X)
+    assert clock == [10]
 
 
 def test_a_cached_model_warns_again(home, builds, tmp_path):

@@ -1,5 +1,6 @@
 """The whole pipeline: load, convert, rewrite, schedule, build."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -74,11 +75,13 @@ def compile(
     entry = cache.file_entry(source, options, backends.describe(resolved))
     if artifact := cache.read(entry):
         return Model(artifact)
+    start = time.perf_counter()
     with watching_warnings() as warned:
         mod, _ = from_tensorflow(source, **options)
     # A model that warns is converted every time, so that it does. A file may have changed since it was hashed.
-    is_repeatable = not warned and entry == cache.file_entry(source, options, backends.describe(resolved))
-    return Model(build(mod, resolved, entry if is_repeatable else None))
+    if entry and not warned and entry == cache.file_entry(source, options, backends.describe(resolved)):
+        return Model(build(mod, resolved, entry, seconds_spent=time.perf_counter() - start))
+    return Model(build(mod, resolved))
 
 
 def require_main(mod: tvm.IRModule, options: Mapping[str, Any]) -> tvm.IRModule:
@@ -90,10 +93,12 @@ def require_main(mod: tvm.IRModule, options: Mapping[str, Any]) -> tvm.IRModule:
     return mod
 
 
-def build(mod: tvm.IRModule, target: Target, entry: Path | None = None) -> Artifact:
+def build(mod: tvm.IRModule, target: Target, entry: Path | None = None, seconds_spent: float = 0) -> Artifact:
     with progress.shown():
         entry = entry or cache.module_entry(mod, backends.describe(target))
-        return cache.read(entry) or cache.keep(entry, lambda: generate(lowered(mod, target), mod, target))
+        return cache.read(entry) or cache.keep(
+            entry, lambda: generate(lowered(mod, target), mod, target), seconds_spent
+        )
 
 
 def lowered(mod: tvm.IRModule, target: Target, scheduler: Scheduler | None = None) -> Program:

@@ -79,8 +79,9 @@ def read(entry: Path | None) -> Artifact | None:
     return artifact
 
 
-def keep(entry: Path | None, build: Callable[[], Artifact]) -> Artifact:
-    start = time.perf_counter()
+def keep(entry: Path | None, build: Callable[[], Artifact], seconds_spent: float) -> Artifact:
+    """`seconds_spent` is earlier work that the entry saves too, such as importing TensorFlow."""
+    start = time.perf_counter() - seconds_spent
     artifact = build()
     if entry is None or time.perf_counter() - start < MIN_SECONDS:
         return artifact
