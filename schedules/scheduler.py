@@ -7,7 +7,7 @@ from typing import Protocol
 from tvm import tirx
 
 from ..base.declines import Declined
-from ..sizes.symbolic import Extent
+from ..sizes.symbolic import Extent, Shape
 from .nn.attention import Attention
 from .nn.conv import Conv
 from .nn.integer_conv import IntegerConv
@@ -58,6 +58,10 @@ class Scheduler(Protocol):
 
     def vector_plans(self, rows: Extent, columns: Extent) -> Iterator[KernelPlan]:
         """Rank the plans of a kernel that loads a whole vector for each accumulator, such as a pool."""
+        ...
+
+    def fuses_strided_rows(self, shape: Shape, axes: Sequence[int]) -> bool:
+        """Tell whether a normalisation over these axes, which are not just the last, should be one kernel."""
         ...
 
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...base.declines import Declined
-from ...sizes.symbolic import Extent
+from ...sizes.symbolic import Extent, Shape
 from ..nn.attention import Attention
 from ..nn.conv import Conv
 from ..nn.integer_conv import IntegerConv
@@ -47,6 +47,9 @@ class CpuScheduler:
 
     def vector_plans(self, rows: Extent, columns: Extent) -> Iterator[KernelPlan]:
         return (KernelPlan(tile) for _, tile in cost_model.vector_tiles(rows, columns, self.machine))
+
+    def fuses_strided_rows(self, shape: Shape, axes: Sequence[int]) -> bool:
+        return False
 
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:
         return batch_norm.build(kernel, self.machine)

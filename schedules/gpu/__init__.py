@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
-from ...sizes.symbolic import Extent
+from ...sizes.symbolic import Extent, Shape
 from ..nn.attention import Attention
 from ..nn.conv import Conv
 from ..nn.integer_conv import IntegerConv
@@ -18,7 +18,7 @@ from ..norm.per_channel import PerChannelKernel
 from ..passes.long_sums import sum_in_blocks
 from ..plan import KernelPlan
 from ..scheduler import Fusion
-from . import batch_norm, gemm, general
+from . import batch_norm, gemm, general, rows
 from .batch_norm_plan import Tuning
 
 
@@ -26,7 +26,7 @@ from .batch_norm_plan import Tuning
 class GpuScheduler:
     tuning: Tuning = field(default_factory=Tuning)
     has_tensor_cores: bool = True
-    passes: Sequence[Fusion] = (Fusion.GROUP_NORMS, Fusion.ROW_REDUCTIONS, Fusion.NORM_EPILOGUES)
+    passes: Sequence[Fusion] = (Fusion.ROW_REDUCTIONS, Fusion.GROUP_NORMS, Fusion.NORM_EPILOGUES)
     lanes = general.WARP
 
     def conv_plans(self, conv: Conv, *, has_constant_weights: bool = False) -> Iterator[KernelPlan]:
@@ -47,6 +47,9 @@ class GpuScheduler:
 
     def vector_plans(self, rows: Extent, columns: Extent) -> Iterator[KernelPlan]:
         return map(KernelPlan, general.warp_tiles(rows, columns))
+
+    def fuses_strided_rows(self, shape: Shape, axes: Sequence[int]) -> bool:
+        return rows.fuses_strided(shape, axes)
 
     def batch_norm(self, kernel: PerChannelKernel) -> tirx.PrimFunc:
         return batch_norm.build(kernel, self.tuning)

@@ -28,11 +28,12 @@ from ...sizes.symbolic import (
 from ..tiling.epilogue import SCOPE
 from ..tiling.microkernel import Tile, layout_of
 from ..tiling.stages import prepare
-from ..tiling.statements import allocate, assign, nested, scratch, sequence, serial, unrolled, when
-from ..tiling.tile_fusion import BY_ROWS
+from ..tiling.statements import allocate, assign, nested, scratch, sequence, unrolled
+from ..tiling.tile_fusion import BY_ROWS, ROW_AXES
+from . import rows as row_kernels
 from . import sliding_window, thread_groups
 from .gemm import tiled_gemm
-from .loops import THREADS, VECTOR_BYTES, WARP, barrier, common_factor, copy_vector, for_threads, launch, power_of_two
+from .loops import THREADS, VECTOR_BYTES, WARP, common_factor, copy_vector, for_threads, launch, power_of_two
 from .nest import Nest, Slots
 from .thread_groups import ThreadGroup
 
@@ -70,7 +71,9 @@ def schedule(func: tirx.PrimFunc, has_tensor_cores: bool = True) -> tuple[tirx.P
             rules.append(rule.__name__)
         return statement is not None
 
-    by_row = _row_stages(func, parts)
+    regular = {part: nest for part in parts if BY_ROWS in func.attrs and (nest := _regular(part))}
+    row_axes = list(map(int, func.attrs.get(ROW_AXES, [0])))
+    by_row = row_kernels.stages(regular, row_axes) if 0 < len(regular) == len(parts) else {}
     for part in parts:
         if part in by_row:
             continue
@@ -88,7 +91,7 @@ def schedule(func: tirx.PrimFunc, has_tensor_cores: bool = True) -> tuple[tirx.P
             elif not is_zero(product(nest.shape)):
                 any(apply(rule, nest) for rule in (elementwise, split_reduction, reduction))
     if by_row:
-        apply(warp_per_row, *by_row.values())
+        apply(row_kernels.group_per_row, list(by_row.values()), row_axes)
     return assemble(func, temporaries, launches), rules
 
 
@@ -109,41 +112,6 @@ def _regular(part: Stmt) -> Nest | None:
     is_plain = len(nest.axes) + len(nest.term_axes) == loops and not (block.alloc_buffers or block.match_buffers)
     is_whole = isinstance(part.predicate, tirx.IntImm) and (block.init is not None) == bool(nest.term_axes)
     return nest if is_plain and is_whole else None
-
-
-def _row_stages(func: tirx.PrimFunc, parts: Sequence[Stmt]) -> dict[Stmt, Nest]:
-    """Return the stages of a fused row reduction that differ from row to row, unless its rows are few and long."""
-    nests = {part: nest for part in parts if BY_ROWS in func.attrs and (nest := _regular(part))}
-    if len(nests) < len(parts):
-        return {}
-    rows = nests[parts[-1]].shape[:1]
-    longest = max(typical(product(nest.shape[1:] + nest.term_shape)) for nest in nests.values())
-    pays = longest <= MAX_LONE_TERMS * WARP or typical(rows[0]) >= MIN_TILE_THREADS // WARP
-    return {part: nest for part, nest in nests.items() if pays and same(nest.shape[:1], rows)}
-
-
-def warp_per_row(*nests: Nest) -> Stmt:
-    """Take each row through all stages of a layer norm or softmax in one launch, so that it stays in the cache."""
-    rows, per_block = nests[0].shape[0], THREADS // WARP
-
-    def stage(nest: Nest, row: Expr, lane: Expr) -> Stmt:
-        count = product(nest.shape[1:])
-        is_shared = bool(nest.init) and is_one(count) and bool(nest.combiners)
-
-        def element(step: Expr) -> Stmt:
-            position = index(0) if is_shared else step * WARP + lane
-            at, exists = [row, *unravel(position, nest.shape[1:])], tirx.all(row < rows, position < count)
-            if not nest.init:
-                return when(exists, nest.at(at))
-            group = ThreadGroup(lane, WARP) if is_shared else thread_groups.ALONE
-            return thread_groups.reduce(nest, at, exists, group, lambda total: nest.finish(at, total))
-
-        return sequence(serial(ceil_div(count, WARP), element), barrier())
-
-    def body(block: Expr, y: Expr, x: Expr) -> Stmt:
-        return sequence(*(stage(nest, block * per_block + y, x) for nest in nests))
-
-    return launch(ceil_div(rows, per_block), per_block, WARP, body)
 
 
 def as_written(part: Stmt) -> Stmt:

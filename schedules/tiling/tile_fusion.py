@@ -19,6 +19,8 @@ BLOCKED = "tvm_bn.blocked"
 CLEARS_REGISTERS = "tvm_bn.clears_registers"
 # On a function: all stages that have the first axis of its result work on blocks of this many rows.
 BY_ROWS = "tvm_bn.by_rows"
+# Beside that, for a GPU: the axes that number the rows, if not the first alone.
+ROW_AXES = "tvm_bn.row_axes"
 # A kernel's per-block intermediates lie on the stack, which is private to a thread and warm from the last kernel.
 MAX_BLOCK_BYTES = 400 << 10
 

@@ -31,7 +31,7 @@ _PASSES: dict[Fusion, Callable[[tvm.IRModule, Scheduler], tvm.IRModule]] = {
     Fusion.ATTENTION: lambda mod, target: apply(mod, partial(fuse_attention, target)),
     Fusion.IN_PLACE_CONCAT: lambda mod, target: apply(mod, partial(keep_concatenation_apart, target.lanes)),
     Fusion.GROUP_NORMS: lambda mod, _: fuse_group_norms(mod),
-    Fusion.ROW_REDUCTIONS: lambda mod, target: fuse_rows(mod, target.lanes),
+    Fusion.ROW_REDUCTIONS: lambda mod, target: fuse_rows(mod, target.lanes, target.fuses_strided_rows),
     Fusion.NORM_EPILOGUES: lambda mod, target: apply(mod, partial(prologues.as_epilogue, target)),
     Fusion.PROLOGUES: lambda mod, target: apply(mod, partial(prologues.with_prologue, target)),
 }

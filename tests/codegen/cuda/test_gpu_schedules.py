@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 
+import keras
 import numpy as np
 import pytest
 from cases import fusions
@@ -181,10 +182,18 @@ def test_rule(tensors, rules):
     assert general.schedule(te.create_prim_func(tensors, "int64"))[1] == rules
 
 
-@pytest.mark.parametrize("function", [fusions.layer_norm, tf.nn.softmax], ids=["layer_norm", "softmax"])
-@pytest.mark.parametrize("dynamic_batch", [False, True])
-def test_a_row_reduction_is_one_launch(fake_gpu, function, dynamic_batch):
-    case = Case("rows", function, [normal(3, 7, 96)], batched=1)
+@pytest.mark.parametrize(
+    ("function", "shape", "dynamic_batch"),
+    [
+        (fusions.layer_norm, (3, 7, 96), True),
+        (tf.nn.softmax, (3, 2, 1500), False),
+        (lambda x: keras.layers.GroupNormalization(3, center=False, scale=False)(x), (2, 13, 11, 24), True),
+        (lambda x: tf.nn.l2_normalize(x, (1, 2)), (2, 7, 9, 5), False),
+    ],
+    ids=["layer_norm", "softmax", "group_norm", "over_pixels"],
+)
+def test_a_row_reduction_is_one_launch(fake_gpu, function, shape, dynamic_batch):
+    case = Case("rows", function, [normal(*shape)], batched=1)
     assert_all_match(case.compile("cuda", dynamic_batch).run(case.feeds()), case.expected())
     assert len(fake_gpu.launches) == 1
 
