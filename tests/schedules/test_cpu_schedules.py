@@ -219,6 +219,7 @@ def test_code_grows_linearly_with_nesting(dtype):
         ("layers-bfloat16", {"batch_norm": (0, 0), "winograd": (1, 1)}),
         ("winograd-fed_weights", {"winograd_weights": (2, 2), "winograd_filter_grad": (1, 1)}),
         ("winograd-half_a_vector", {"winograd": (1, 1)}),
+        ("attention-decoding", {"strided_slice_squeeze_concatenate": (1, 3)}),
         ("lookups-resize", {"": (1, 1)}),
         ("strides-hoisted", {"strided_slice": (0, 1), "conv": (8, 8)}),
     ],

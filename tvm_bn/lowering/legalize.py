@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax, te, tirx
-from tvm.ir import Call, Expr, GenericConst
+from tvm.ir import Call, Expr, GenericConst, Var
 
 from ..base.errors import Error
-from ..ir.dataflow import bindings, functions
+from ..ir.dataflow import Dataflow, apply, bindings, functions
 from ..ir.operators import (
     INJECTIVE,
     OPAQUE,
@@ -40,9 +40,10 @@ from ..schedules.plan import KernelPlan
 from ..schedules.scheduler import Scheduler
 from ..schedules.tensor import indexing, reduce
 from ..schedules.tiling.dot_products import DOTS, UNPACKING_DOT
-from ..sizes.symbolic import is_static, own, typical
+from ..sizes.symbolic import is_one, is_static, own, plain, same, typical
 from . import convolutions, fallback, formulas
 from .choice import chosen
+from .fusion.index_maps import reshaped
 
 # Function attribute: the kernel came from a dedicated schedule, and is finished.
 SCHEDULED = "tvm_bn.scheduled"
@@ -52,7 +53,7 @@ Legalizer = Callable[[relax.BlockBuilder, Call], Expr]
 
 def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     """Replace operators by calls of their kernels. Reshapes stay, to become views of the same memory."""
-    finished: dict[Any, tirx.PrimFunc] = {}
+    mod, finished = apply(mod, _squeezed_slice), dict[Any, tirx.PrimFunc]()
     gathered = {
         shape_of(each.value.args[0])
         for _, func in functions(mod)
@@ -81,6 +82,19 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     # Gathers come last, since one may read a dense layer's weights.
     mod = relax.transform.LegalizeOps(table, skip_ops=[*kept, "relax.take"])(mod)
     return relax.transform.LegalizeOps({"relax.take": partial(_take, tied)}, skip_ops=kept)(mod)
+
+
+def _squeezed_slice(var: Var, call: Call, flow: Dataflow) -> Expr | None:
+    """Make a kernel of the reshape in `x[i]`. As a view it would keep the slice from fusing with its reader."""
+    if op_name(call) != "relax.reshape" or flow.sole_call(call.args[0], "relax.strided_slice") is None:
+        return None
+    if not has_shape(x := call.args[0]) or not same(*([n for n in shape_of(y) if not is_one(n)] for y in (x, var))):
+        return None
+
+    def squeeze(x: te.Tensor, shape: Sequence[Expr]) -> te.Tensor:
+        return te.compute(shape, lambda *at: x(*reshaped(at, plain(shape), plain(x.shape))), "squeeze")
+
+    return flow.builder.call_te(squeeze, x, var.ty.shape, primfunc_name_hint="squeeze", primfunc_attrs=INJECTIVE)
 
 
 def _stock(builder: relax.BlockBuilder, call: Call) -> Expr:
