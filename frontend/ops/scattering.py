@@ -11,6 +11,7 @@ from ...ir.operators import OPAQUE
 from ...schedules.math import elementwise
 from ...schedules.math.opaque import Formula
 from ...schedules.serial import scattering
+from ...schedules.tensor import row_update
 from ...sizes.symbolic import is_one, is_zero, product
 from ..emit.builder import Sizes, Static, Tensor, cast, emit, from_sizes, like, rank, shape
 from ..emit.checks import fitted
@@ -42,8 +43,8 @@ def with_rows(x: Tensor, depth: int, indices: Tensor, rows: Tensor, combine: For
         firsts, kinds, _ = distinct(indices)
         operands = emit(relax.op.take(table, indices, 0)), rows, emit(relax.op.take(firsts, kinds, 0))
         (rows,) = emit_loops(partial(scattering.combined_rows, combine=combine), *operands, name="combine_rows")
-    attributes = OPAQUE | {scattering.WRITES_ROWS: True}
-    (table,) = emit_loops(scattering.with_rows, table, indices, rows, name="write_rows", attributes=attributes)
+    attributes = OPAQUE | {row_update.WRITES_ROWS: True}
+    (table,) = emit_loops(row_update.with_rows, table, indices, rows, name="write_rows", attributes=attributes)
     return reshape(table, shape(x))
 
 

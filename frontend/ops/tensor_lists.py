@@ -102,7 +102,7 @@ def _written(items: Value, position: Tensor, element: Tensor, grows: bool) -> Va
     stack = _holding(items, shape(element), size_from(position) + 1 if grows else 0)
     if dtype(stack) != dtype(element):
         raise Error(f"the list holds {dtype(stack)}, but the element is {dtype(element)}")
-    position, attributes = within(position, shape(stack)[:1]), OPAQUE | {row_update.REPLACES_ROW: True}
+    position, attributes = within(position, shape(stack)[:1]), OPAQUE | {row_update.WRITES_ROWS: True}
     return emit_te(row_update.with_row, stack, position, element, name="with_row", primfunc_attrs=attributes)
 
 

@@ -11,22 +11,6 @@ from .loops import Code, is_inside, kernel
 
 # An odd number whose bits show no pattern: 2**63 divided by the golden ratio.
 _SCRAMBLER = 0x4F1BBCDCBFA53E0B
-# Function attribute: it computes `with_rows`, so writing its last two arguments into the first does the same.
-WRITES_ROWS = "tvm_bn.writes_rows"
-
-
-def with_rows(x: te.Tensor, indices: te.Tensor, rows: te.Tensor) -> list[te.Tensor]:
-    """Copy `x`, and then write `rows` in turn at `indices`, which must be in range."""
-
-    def write(code: Code, x: tirx.Buffer, indices: tirx.Buffer, rows: tirx.Buffer, result: tirx.Buffer) -> None:
-        with code.each(x.shape[0]) as row, code.each(x.shape[1]) as column:
-            code.set(result[row, column], x[row, column])
-        with code.each(rows.shape[0]) as row:
-            target = code.cell(indices[row])
-            with code.each(x.shape[1]) as column:
-                code.set(result[target, column], rows[row, column])
-
-    return kernel(write, [x, indices, rows], [(x.shape, dtype_of(x))])
 
 
 def combined_rows(old: te.Tensor, rows: te.Tensor, firsts: te.Tensor, combine: Formula) -> list[te.Tensor]:

@@ -14,6 +14,7 @@ from tvm_bn.frontend import ops  # noqa: F401 - fills the registries
 from tvm_bn.frontend.emit.interpreter import HANDLERS
 from tvm_bn.frontend.graph import schema
 from tvm_bn.frontend.graph.effects import is_update
+from tvm_bn.sizes import evaluate
 
 X = np.random.default_rng(0).uniform(0.5, 1, (4, 3)).astype("float32")
 STEPS_AND_SCATTERS = [op for op in HANDLERS if is_update(op) and ("Apply" in op or "Scatter" in op)]
@@ -110,6 +111,34 @@ def test_a_step_on_a_large_table_touches_only_its_rows_and_a_failed_one_none():
             model(np.int32(ids))
     np.testing.assert_array_equal(model.variables["table"], table)
     assert (before.variables["table"][7] == 1).all()
+
+
+def cached_step(length):
+    """Two writes to a cache, each read back, and then a check that may fail."""
+    cache = tf.Variable(np.zeros((2, length, 8), "float32"), name="cache")
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int32, "position"), tf.TensorSpec([2, 8], name="x")])
+    def step(position, x):
+        cache[:, position].assign(x + cache[:, 0])
+        total = tf.reduce_sum(cache[:, : position + 1], 1)
+        cache.scatter_nd_add([[1, position], [1, 0], [1, position]], total[None, 0] * tf.ones((3, 1)))
+        return tf.debugging.check_numerics(total + cache[:, position], "result")
+
+    return cache, step
+
+
+def test_a_cache_that_is_read_back_is_not_copied_and_a_failed_call_restores_it():
+    cache, step = cached_step(100_000)
+    model, x = tvm_bn.compile(step), np.arange(16, dtype="float32").reshape(2, 8)
+    assert evaluate(model._description.arena_bytes, {}) < 1 << 16
+    for position in range(3):
+        np.testing.assert_array_equal(model(position, x), step(position, x))
+        for failing in ((position, x * np.nan), (100_000, x)):
+            with pytest.raises(tvm_bn.Error):
+                model(*failing)
+        np.testing.assert_array_equal(model.variables["cache"], cache)
+    model.reset()
+    assert not model.variables["cache"].any()
 
 
 def test_seeded_streams_are_tensorflows():

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Call, CallingConv, Expr, GlobalVar, PointerType, PrimType, StringImm, Var
 
 from ..lowering.memory_planning import ALIGNMENT
@@ -59,11 +59,17 @@ class Entry:
 
     def body(self) -> tirx.Stmt:
         program = self._program
-        start = [tirx.Bind(offset, index(value)) for offset, value in program.offsets.items()]
+        start, steps = self._offsets(), program.steps[: len(program.steps) - program.cleanup_steps]
         if program.data_dependent:
             start += [tirx.DeclBuffer(self._table, data=self._arena), self._set(0, program.arena_bytes)]
             start += [self._set(entry, 0) for entry in range(1, program.table_length)]
-        return tirx.stmt_seq(*start, self._sequence(program.steps), leave(0))
+        return tirx.stmt_seq(*start, self._sequence(steps), leave(0))
+
+    def cleanup(self) -> tirx.Stmt:
+        return tirx.stmt_seq(*self._offsets(), self._sequence(self._program.steps[-self._program.cleanup_steps :]))
+
+    def _offsets(self) -> list[tirx.Stmt]:
+        return [tirx.Bind(offset, index(value)) for offset, value in self._program.offsets.items()]
 
     def _sequence(self, steps: Sequence[Step]) -> tirx.Stmt:
         return tirx.stmt_seq(*map(self._step, steps)) if steps else tirx.Evaluate(0)
@@ -154,10 +160,16 @@ def framed(
         """Store the status in the frame and return 0, since TVM generates no return of anything else."""
         return tirx.stmt_seq(tirx.BufferStore(table, status.value.astype(word), [table.shape[0] - 1]), leave(0))
 
-    steps = tvm_ffi.structural_map(entry.body(), (tirx.Return, report))
-    bindings = [bind(*each) for each in enumerate(numbers, pointers)]
-    body = tirx.stmt_seq(tirx.DeclBuffer(table, data=frame), *bindings, steps)
-    return tirx.PrimFunc([weights, frame], body, STATUS), entry.subroutines()
+    def function(*body: tirx.Stmt) -> tirx.PrimFunc:
+        start = [tirx.DeclBuffer(table, data=frame), *(bind(*each) for each in enumerate(numbers, pointers))]
+        return tirx.PrimFunc([weights, frame], tirx.stmt_seq(*start, *body), STATUS)
+
+    run, others = function(tvm_ffi.structural_map(entry.body(), (tirx.Return, report))), entry.subroutines()
+    if not program.cleanup_steps:
+        return run, others
+    # Functions of one module may share no variables.
+    others[attempt := GlobalVar("attempt")] = s_tir.renew_defs(run)
+    return function(tirx.Evaluate(Call(attempt, [weights, frame], ret_ty=STATUS)), entry.cleanup(), leave(0)), others
 
 
 def standalone(program: Program, name: str, word: str, *, has_float16: bool) -> tvm.IRModule:

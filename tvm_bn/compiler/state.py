@@ -12,11 +12,11 @@ from ..ir.operators import INITIAL_STATE, OUTPUT_NAMES, UPDATES, op_name
 from ..lowering import memory_planning
 from ..lowering.program import Program
 from ..runtime.artifact import appended
-from ..schedules.serial.scattering import WRITES_ROWS
+from ..schedules.tensor.row_update import WRITES_ROWS
 
 
 def with_updates(mod: tvm.IRModule, *, by_rows: bool) -> tvm.IRModule:
-    """Return only what changes: nothing for a variable that stays, and `by_rows`, only the rows of a scatter."""
+    """Return only what changes: nothing for a variable that stays, and `by_rows`, only the rows of scatters."""
     if not (initial := list(mod["main"].attrs.get(INITIAL_STATE) or ())):
         return mod
     # Results that a dataflow block keeps to itself could not be returned.
@@ -28,27 +28,31 @@ def with_updates(mod: tvm.IRModule, *, by_rows: bool) -> tvm.IRModule:
             expr = call.args[0]
         return expr
 
-    def changes(old: Expr, new: Expr) -> list[Expr]:
-        if viewed(new).same_as(old):
-            return []
-        call = values.get(viewed(new), new)
-        if by_rows and op_name(call) == "relax.call_tir" and WRITES_ROWS in mod[call.args[0]].attrs:
-            base, *patch = call.args[1].fields
-            return patch if viewed(base).same_as(old) else [new]
-        return [new]
+    def changes(old: Expr, new: Expr) -> list[list[Expr]]:
+        """Return the indices and the rows of each scatter that leads from `old` to `new`, or else `new` whole."""
+        patches, base = list[list[Expr]](), viewed(new)
+        while by_rows and op_name(call := values.get(base, base)) == "relax.call_tir" and _is_scatter(mod, call):
+            table, *patch = call.args[1].fields
+            patches, base = [patch, *patches], viewed(table)
+        return patches if base.same_as(old) else [[new]]
 
     results, count = values.get(main.body.body, main.body.body).fields, len(initial)
     parameters, returned, uses = list(main.params), list(results)[:-count], count_uses(main.body)
     found = [changes(old, new) for old, new in zip(parameters[-count:], list(results)[-count:], strict=True)]
     # An unchanged variable is a result too, so that is not a use.
     kept = [n for n, each in enumerate(found) if each or uses[parameters[n - count]] > 1]
-    fields = [*returned, *(result for each in found for result in each)]
+    fields = [*returned, *(result for each in found for change in each for result in change)]
     body = relax.BlockBuilder(mod).normalize(relax.SeqExpr(main.body.blocks, relax.Tuple(fields)))
     attrs = {INITIAL_STATE: [initial[n] for n in kept], OUTPUT_NAMES: list(main.attrs.get(OUTPUT_NAMES, ()))[:-count]}
-    attrs[UPDATES] = [[position, len(found[n]) > 1] for position, n in enumerate(kept) if found[n]]
+    attrs[UPDATES] = [[position, len(change) > 1] for position, n in enumerate(kept) for change in found[n]]
     given = [*parameters[:-count], *(parameters[n - count] for n in kept)]
     mod["main"] = relax.Function(given, body, is_pure=main.is_pure, attrs=main.attrs).with_attr(attrs)
     return tidy(mod)
+
+
+def _is_scatter(mod: tvm.IRModule, call: Expr) -> bool:
+    """Tell whether a kernel writes a matrix of rows, rather than one element of a tensor list."""
+    return WRITES_ROWS in mod[call.args[0]].attrs and call.args[1].fields[1].ty.ndim == 1
 
 
 def share_weights(programs: Sequence[Program], mods: Sequence[tvm.IRModule]) -> list[list[int]]:

@@ -31,14 +31,16 @@ class Access:
     reads: Sequence[Tensor]
     writes: Sequence[Tensor]
     is_copy: bool = False
+    # Whether it reads indices, rows and a table, and writes those rows of the table.
+    writes_rows: bool = False
 
 
 def coalesce(program: Program, accesses: Mapping[Launch, Access]) -> None:
     # Kernels write into the results of a `Repeat` under other names.
     gathered = [tensor for step in walk(program.steps) if isinstance(step, Repeat) for tensor in step.results]
-    read_only = {tensor.storage for tensor in (*program.inputs, *gathered)}
+    read_only = {tensor.storage for tensor in gathered}
     copies = [(each.reads[0].storage, each.writes[0].storage) for each in accesses.values() if each.is_copy]
-    copies = [(source, to) for source, to in copies if source.space is not Space.WEIGHTS and source not in read_only]
+    copies = [(source, to) for source, to in copies if not _is_given(source, program) and source not in read_only]
     if not copies:
         return
     liveness = _Liveness(accesses, {storage for pair in copies for storage in pair})
@@ -66,6 +68,10 @@ def coalesce(program: Program, accesses: Mapping[Launch, Access]) -> None:
         return None if is_needless else replace(launch, tensors=tensors)
 
     program.steps, program.outputs = rebuilt(program.steps, moved, launched), list(map(moved, program.outputs))
+
+
+def _is_given(storage: Storage, program: Program) -> bool:
+    return storage.space is Space.WEIGHTS or (storage.space is Space.ARGUMENT and storage.place < len(program.inputs))
 
 
 class _Liveness:

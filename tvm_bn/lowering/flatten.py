@@ -9,15 +9,16 @@ from tvm import relax, tirx
 from tvm.ir import Call, Expr, GenericConst, GlobalVar, Var
 
 from ..base.errors import Error
-from ..ir.operators import SCALAR_COUNT, dtype_of, has_shape, op_name, shape_of
+from ..ir.operators import INITIAL_STATE, SCALAR_COUNT, UPDATES, dtype_of, has_shape, op_name, shape_of
 from ..ir.size_operators import COMPARE, SIZE_FROM, UNSHAPED
 from ..schedules.scheduler import Scheduler
-from ..schedules.tensor.row_update import REPLACES_ROW
+from ..schedules.tensor.row_update import WRITES_ROWS, write_rows
 from ..sizes.symbolic import Extent, Shape, index, is_zero, plain, substitute, variables
 from . import memory_planning
 from .coalesce import Access, coalesce
 from .fusion.batch_tiling import GATHER, SPLIT
 from .fusion.views import Place, place_parts
+from .in_place import write_in_place
 from .kernels import Kernels
 from .program import (
     Assign,
@@ -54,6 +55,9 @@ def flatten(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
     program.data_dependent, program.compared = list(flattener.data_dependent), flattener.compared
     for position, tensor in enumerate([*inputs, *program.passed_outputs]):
         tensor.storage.place = position
+    state = inputs[len(inputs) - len(main.attrs.get(INITIAL_STATE) or ()) :]
+    if writable := {state[int(n)].storage for n, by_rows in main.attrs.get(UPDATES, ()) if by_rows}:
+        write_in_place(program, writable, flattener.accesses, flattener.kernels, flattener.is_data_dependent)
     for storage in {tensor.storage for step in walk(program.steps) for tensor in touched(step)}:
         storage.space = Space.HEAP if flattener.is_data_dependent(storage.nbytes) else storage.space
     reused = {
@@ -226,10 +230,11 @@ class _Flattener:
         written, read = list(_leaves(result)), [each for each in arguments if isinstance(each, Tensor)]
         if all(is_zero(tensor.storage.nbytes) for tensor in written):
             return result
-        if REPLACES_ROW in func.attrs:
-            rows, position, row = read
-            self._assign(result, rows)
-            self._launch(self.kernels.write_row(position, row, result), Access([position, row, result], written))
+        if WRITES_ROWS in func.attrs:
+            table, indices, rows = read
+            self._assign(result, table)
+            access = Access([indices, rows, result], written, writes_rows=True)
+            self._launch(self.kernels.on_rows(write_rows, indices, rows, result), access)
         else:
             self._launch(self.kernels.launch(name.name_hint, func, [*arguments, *written]), Access(read, written))
         return result

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import tvm_ffi
@@ -13,7 +13,6 @@ from ..base import progress
 from ..schedules.passes.bfloat16 import lower_bfloat16
 from ..schedules.passes.signature import with_scratch_parameters
 from ..schedules.scheduler import Scheduler
-from ..schedules.tensor import row_update
 from ..schedules.tiling.microkernel import multiplies
 from ..sizes.symbolic import Extent, index, own, plain, product, substitute
 from . import fallback
@@ -49,10 +48,12 @@ class Kernels:
         func = te.create_prim_func([x, te.compute(x.shape, lambda i: x[i], "copy")], "int64")
         return self.launch("copy", func, [replace(each, shape=(count,)) for each in (source, destination)])
 
-    def write_row(self, position: Tensor, row: Tensor, destination: Tensor) -> Launch:
-        count, width = destination.shape[0], product(row.shape)
-        flat = [Tensor(row.storage, (width,), row.dtype), Tensor(destination.storage, (count, width), row.dtype)]
-        return self.launch("write_row", row_update.write_row(count, width, row.dtype), [position, *flat])
+    def on_rows(self, build: Callable[..., tirx.PrimFunc], indices: Tensor, rows: Tensor, table: Tensor) -> Launch:
+        """Launch `read_rows` or `write_rows`, on tensors of any rank."""
+        length, count, width = product(indices.shape), table.shape[0], product(table.shape[1:])
+        shapes = {indices: (length,), rows: (length, width), table: (count, width)}
+        flat = [replace(tensor, shape=shape) for tensor, shape in shapes.items()]
+        return self.launch(build.__name__, build(length, count, width, table.dtype), flat)
 
     def _kernel(self, name: str, func: tirx.PrimFunc) -> Kernel:
         similar = self._kernels.setdefault(tvm_ffi.structural_hash(func, map_free_vars=True), [])

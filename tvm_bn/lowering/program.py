@@ -143,6 +143,8 @@ class Program:
     table_length: int = 0
     # By message, the two sizes that it is about.
     compared: dict[int, Shape] = field(default_factory=dict)
+    # How many of the last steps run even after a failure.
+    cleanup_steps: int = 0
 
     @property
     def size_names(self) -> dict[Var, str]:

@@ -58,7 +58,7 @@ class Description:
     late_outputs: dict[str, int] = field(default_factory=dict)
     # The last inputs are the model's state. For each, the offset of its initial value in the weights.
     state: list[int] = field(default_factory=list)
-    # The last outputs change it. For each variable that changes, its position in `state`, and whether it has two
+    # The last outputs change it. For each change, the position in `state` of its variable, and whether it has two
     # outputs, the indices and the values of some rows, rather than one with all its values.
     updates: list[tuple[int, bool]] = field(default_factory=list)
     outputs_read_state: bool = True

@@ -1,7 +1,7 @@
 """Hold a model's state: the variables that it keeps from one call to the next.
 
 Generated code is pure. It takes the variables as its last inputs, and gives what changes as its last outputs. Those
-are committed only if the call succeeds.
+are committed only if the call succeeds. While it runs, it may write to a variable that changes by rows.
 """
 
 import os
@@ -37,9 +37,11 @@ class State:
     def bound(self, description: Description, run: Callable[[Sequence[Any]], list[Any]]) -> Callable[..., list[Any]]:
         """Return a function that calls one signature's code on the variables, and commits its updates."""
         names, count = list(description.variables), len(description.returned)
+        patched = [names[variable] for variable, by_rows in description.updates if by_rows]
 
         def call(inputs: Sequence[Any]) -> list[Any]:
             with self._turn:
+                self._changed |= {name: self.initial[name].copy() for name in patched if name not in self._changed}
                 results = run([*inputs, *map(self._operand, names)])
                 changes = iter(results[count:])
                 for variable, by_rows in description.updates:
@@ -75,8 +77,6 @@ class State:
         return self._changed.get(name, initial)
 
     def _write_rows(self, name: str, indices: np.ndarray, rows: np.ndarray) -> None:
-        if name not in self._changed:
-            self._changed[name] = self.initial[name].copy()
         if rows.size:
             self._changed[name].reshape(-1, rows.shape[1])[indices] = rows
 

@@ -86,7 +86,7 @@ def _with_clock(program: Program, count: int) -> Program:
         return [step, Launch(clock, [times], [next(numbers)])]
 
     steps = [Launch(clock, [times], [next(numbers)]), *(new for step in program.steps for new in clocked(step))]
-    return replace(program, outputs=[*program.outputs, times], steps=steps)
+    return replace(program, outputs=[*program.outputs, times], steps=steps, cleanup_steps=0)
 
 
 def _layer(step: Step, seconds: float, turns: int) -> Layer:

@@ -262,17 +262,20 @@ static model_status compute(struct call *call) {
     return MODEL_FAILED;
 }
 
-/* Makes all of a call's updates, or none. A whole value changes places with the old one. */
-static model_status commit(struct call *call) {
+/* Gives memory of their own to the variables that change by rows, since the code may write to them while it runs. */
+static model_status prepare_rows(struct call *call) {
+    const struct update *update = call->signature->updates;
+    model_status status = MODEL_OK;
+    for (int n = call->signature->told.outputs; n < call->signature->all_outputs && !status; n += 1 + update++->by_rows)
+        if (update->by_rows) status = assign(call->context, update->variable, value_of(call->context, update->variable));
+    return status;
+}
+
+/* Makes a call's updates. A whole value changes places with the old one. */
+static void commit(struct call *call) {
     const struct signature *own = call->signature;
     struct result *first = call->results + own->told.outputs, *end = call->results + own->all_outputs;
     const struct update *update = own->updates;
-    for (struct result *result = first; result < end; result += 1 + update++->by_rows) {
-        int n = update->variable;
-        model_status status = update->by_rows ? assign(call->context, n, value_of(call->context, n)) : MODEL_OK;
-        if (status) return status;
-    }
-    update = own->updates;
     for (struct result *result = first; result < end; result += 1 + update++->by_rows) {
         struct variable *variable = &call->context->variables[update->variable];
         struct block old = variable->memory;
@@ -286,7 +289,6 @@ static model_status commit(struct call *call) {
         for (int64_t n = 0; n < count; n++)
             memcpy(old.data + indices[n] * bytes, result[1].memory.data + n * bytes, (size_t)bytes);
     }
-    return MODEL_OK;
 }
 
 model_status model_call(model_context *context, int signature, const model_tensor *inputs, model_tensor *outputs) {
@@ -303,14 +305,16 @@ model_status model_call(model_context *context, int signature, const model_tenso
     model_status status = bind_sizes(&call);
     for (int n = 0; n < own->all_outputs && !status; n++)
         if (!late[n]) status = make_room(&call, n);
+    if (!status) status = prepare_rows(&call);
     if (!status) status = compute(&call);
     for (int n = 0; n < own->all_outputs && !status; n++) {
         if (!late[n] || (status = make_room(&call, n))) continue;
         const char *arena = context->arena.data;
         memcpy(results[n].memory.data, arena + ((const int64_t *)(const void *)arena)[late[n]], (size_t)results[n].bytes);
     }
-    if (status || (status = commit(&call))) return status;
+    if (status) return status;
 
+    commit(&call);
     context->latest = !context->latest;
     for (int n = 0; n < own->told.outputs; n++)
         outputs[n] = (model_tensor){results[n].memory.data, (size_t)results[n].bytes, own->outputs[n].told.rank,
