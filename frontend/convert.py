@@ -10,14 +10,17 @@ from tvm.ir import Expr, Var
 
 from ..base.errors import listing, warn
 from ..base.state_names import ENTROPY
+from ..base.strings import BYTES
 from ..ir.dataflow import count_uses, tidy
 from ..ir.folding import Evaluator, constant
-from ..ir.operators import INITIAL_STATE, OUTPUT_NAMES, UNREAD_STATE, tensor_type
-from ..sizes.symbolic import Extent, Shape
+from ..ir.operators import INITIAL_STATE, OUTPUT_NAMES, STRINGS, UNREAD_STATE, tensor_type
+from ..sizes.symbolic import Extent, Shape, dynamic_dim
+from . import remedies
+from .emit import strings
 from .emit.builder import Builder, current
-from .emit.input_sizes import InputSizes
+from .emit.input_sizes import TEXT_BYTES, InputSizes
 from .emit.interpreter import Context, Scope
-from .emit.values import Complex, Dead, Deferred, Failure, Value, as_error, failures, origins
+from .emit.values import Complex, Dead, Deferred, Failure, Remedy, Strings, Value, as_error, failures, origins
 from .emit.variable_state import VariableState
 from .graph import schema
 from .graph.index import CONTROL, Graph, Ref
@@ -27,6 +30,7 @@ from .graph.source import Source
 
 @dataclass(frozen=True)
 class Conversion:
+    interface: Interface
     # The inputs of the interface that `main` takes.
     inputs: list[Input]
     results: list[Value]
@@ -55,7 +59,8 @@ class Conversion:
 
     def module(self) -> tvm.IRModule:
         if self.mod is None:
-            raise as_error(failures(self.results))
+            source = self.scope.context.source
+            raise as_error(failures(self.results), remedies.advice(source, self.interface, self, convert))
         return self.mod
 
 
@@ -119,39 +124,57 @@ def _convert(
     variables: VariableState,
     graphs: dict[Graph, int],
 ) -> Conversion:
-    bound = {each.ref: _parameter(each, sizes[each], interface.inputs) for each in interface.inputs}
+    bound = {each.ref: _parameter(each, sizes[each]) for each in interface.inputs}
     parameters = {each: bound[each.ref] for each in interface.inputs if isinstance(bound[each.ref], Var)}
-    bound |= {ref: constant(value) for ref, value in interface.constants.items()}
+    pool = relax.Var(BYTES, tensor_type([dynamic_dim("bytes", *TEXT_BYTES)], "uint8"))
+    bound |= {each.ref: Strings(var, pool) for each, var in parameters.items() if each.dtype == "string"}
+    bound |= {
+        ref: strings.from_array(x) if x.dtype == object else constant(x) for ref, x in interface.constants.items()
+    }
+
+    def declared() -> list[Var]:
+        return [*parameters.values(), *[pool] * any(each.dtype == "string" for each in parameters), *carried]
 
     flags = " ".join(each.flag for each in interface.inputs if None in (each.shape or ()))
     context = Context(
         source, f". Some dimensions are dynamic; to fix them, add {flags}", state, variables, graphs=graphs
     )
     carried = list(variables.parameters.values())
-    builder, scope = Builder([*parameters.values(), *carried]), Scope(context, source.graph, bound)
+    builder, scope = Builder(declared()), Scope(context, source.graph, bound)
     with builder.block() as blocks:
         values = _call(scope, [ref for _, ref in interface.outputs])
-    results = [_result(name, value) for (name, _), value in zip(interface.outputs, values, strict=True)]
+        results = [_result(name, value) for (name, _), value in zip(interface.outputs, values, strict=True)]
+        texts = [n for n, each in enumerate(results) if isinstance(each, Strings)]
+        spans, written = strings.in_one_pool([strings.compacted(x) for x in results if isinstance(x, Strings)])
+    results = [spans[texts.index(n)] if n in texts else each for n, each in enumerate(results)]
     if failures(results):
         results = [_with_doubts(each, interface) for each in results]
         required = [each for each in interface.inputs if each.required]
-        return Conversion(required, results, scope, None, builder.equalities, builder.evaluator)
+        return Conversion(interface, required, results, scope, None, builder.equalities, builder.evaluator)
 
-    fields = [*results, *variables.values.values()]
+    fields = [*results, *[written] * bool(texts), *variables.values.values()]
     body = builder.blocks.normalize(relax.SeqExpr(blocks, fields[0] if len(fields) == 1 else relax.Tuple(fields)))
     is_pure = not relax.analysis.contains_impure_call(body)
     # Within a function, since a branch's type keeps a dynamic dimension only where a parameter defines it.
-    main = relax.Function([*parameters.values(), *carried], body, is_pure=is_pure)
+    main = relax.Function(declared(), body, is_pure=is_pure)
     body = relax.analysis.remove_all_unused(main).body
     uses = count_uses(body)
     parameters = {each: var for each, var in parameters.items() if each.required or uses[var]}
-    main = relax.Function([*parameters.values(), *carried], body, is_pure=is_pure)
+    main = relax.Function(declared(), body, is_pure=is_pure)
     main = main.with_attr(INITIAL_STATE, list(map(constant, variables.initial.values()))) if carried else main
-    names = [*(name for name, _ in interface.outputs), *(each.name for each in carried)]
+    main = main.with_attr(STRINGS, [[n for n, each in enumerate(parameters) if each.dtype == "string"], texts])
+    names = [*(name for name, _ in interface.outputs), *[BYTES] * bool(texts), *(each.name for each in carried)]
     builder.blocks.add_func(main.with_attr("global_symbol", "main").with_attr(OUTPUT_NAMES, names), "main")
     mod = relax.transform.ConvertToDataflow(min_size=1)(tidy(builder.blocks.get()))
     return Conversion(
-        list(parameters), results, scope, mod, builder.equalities, builder.evaluator, builder.has_data_dependent_shapes
+        interface,
+        list(parameters),
+        results,
+        scope,
+        mod,
+        builder.equalities,
+        builder.evaluator,
+        builder.has_data_dependent_shapes,
     )
 
 
@@ -178,26 +201,20 @@ def updates_of_every_call(context: Context) -> list[Ref]:
     return [Ref(name, CONTROL) for name, node in graph.nodes.items() if name in run and effects.written(node)]
 
 
-def _parameter(each: Input, sizes: Shape, inputs: Sequence[Input]) -> Var | Failure:
+def _parameter(each: Input, sizes: Shape) -> Var | Failure:
     if each.dtype in schema.COMPLEX_PARTS:
         return Failure(f"input {each.name!r} is complex; take its two parts as inputs, and join them with tf.complex")
-    if each.dtype not in schema.DTYPES:
+    if each.dtype not in (*schema.DTYPES, "string"):
         return Failure(f"input {each.name!r} has dtype {each.dtype}; name a numeric tensor after it with --shape")
     if not each.is_usable:
-        needed = [other for other in inputs if other is each or (other.required and other.dtype in schema.DTYPES)]
-        message = _missing_sizes([other for other in needed if not other.is_usable])
         # As advice, it is given even where another failure comes first.
-        return Failure(message, advice=message)
-    return relax.Var(each.name, tensor_type(sizes, each.dtype))
+        message = f"input {each.name!r} has an unknown shape"
+        return Failure(message, advice=message, remedy=Remedy({each.name: None}, {}))
+    return relax.Var(each.name, tensor_type(sizes, each.dtype.replace("string", "int64")))
 
 
-def _missing_sizes(inputs: Sequence[Input]) -> str:
-    described = ", ".join(f"input {each.name!r} has an unknown shape" for each in inputs)
-    return f"{described}; add {' '.join(each.flag for each in inputs)}, with ? for any dimension that is dynamic"
-
-
-def _result(name: str, value: Value) -> Expr | Failure:
-    if isinstance(value, Expr | Failure):
+def _result(name: str, value: Value) -> Expr | Strings | Failure:
+    if isinstance(value, Expr | Failure) or (isinstance(value, Strings) and isinstance(value.spans, Expr)):
         return value
     if isinstance(value, Dead | Deferred):
         return Failure(f"output {name!r} is inside a branch that {'is' if isinstance(value, Dead) else 'may'} not run")

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ..base.arrays import conform, is_float
+from ..base.arrays import STRING, conform, is_float
 from ..base.errors import Error, cause, format_shape, listing
 from .graph.quiet import tf
+from .graph.tf_example import LISTS
 
 _COMPRESSIONS = ("", "GZIP", "ZLIB")
 _IMAGE_CHANNELS = (1, 3, 4)
-_STORED_DTYPES = {"float_list": "float32", "int64_list": "int64", "bytes_list": "string"}
+_STORED_DTYPES = {kind: dtype for dtype, kind in LISTS.items()}
 
 
 class _Record(NamedTuple):
@@ -58,6 +59,10 @@ def batches(paths: Sequence[Path], field: Field, size: int | None) -> Iterator[n
         raise Error(f"{listing(map(str, paths), 3)}: there is no record to read feature {field.key!r} from")
 
 
+def serialized(paths: Sequence[Path]) -> Iterator[bytes]:
+    return (record.content for path in paths for record in _records(path))
+
+
 def _records(path: Path) -> Iterator[_Record]:
     """Yield a file's records. The first checksum tells the compression, as a length can mimic a magic number."""
     number = 0
@@ -73,7 +78,7 @@ def _records(path: Path) -> Iterator[_Record]:
                 raise Error(f"{path}, record {number}: it is corrupt or cut off") from error
         except tf.errors.OpError as error:
             raise Error(f"cannot read {path}: {cause(error)}") from error
-    raise Error(f"{path}, record 0: it is corrupt or cut off, or the file is not .npy, .npz or TFRecord")
+    raise Error(f"{path}, record 0: it is corrupt or cut off, or the file is not .npy, .npz, .txt or TFRecord")
 
 
 class _Reader:
@@ -84,14 +89,16 @@ class _Reader:
         self._key = next(iter(found)) if field.any_key and len(found) == 1 and field.default is None else field.key
         self._field, self._kind = field, found[self._key].WhichOneof("kind") if self._key in found else None
         self._kind = self._kind or ("float_list" if is_float(field.dtype) else "int64_list")
-        self._count = 1 if self._kind == "bytes_list" else math.prod(field.shape)
+        self._kind = "bytes_list" if field.dtype == STRING else self._kind
+        self._is_encoded = self._kind == "bytes_list" and field.dtype != STRING
+        self._count = 1 if self._is_encoded else math.prod(field.shape)
         self._spec = tf.io.FixedLenFeature([self._count], _STORED_DTYPES[self._kind])
         if field.default is not None and field.default.size == self._count and self._kind != "bytes_list":
             self._spec = self._spec._replace(default_value=field.default.astype(self._spec.dtype))
 
     def read(self, batch: Sequence[_Record]) -> np.ndarray:
         values, dtype = self._parse(batch), self._field.dtype
-        if self._kind == "bytes_list":
+        if self._is_encoded:
             return np.stack([self._decode(record, content) for record, (content,) in zip(batch, values, strict=True)])
         what = f"{batch[0].path}, from record {batch[0].number}: feature {self._key!r}"
         values = values.astype(dtype) if is_float(dtype) or dtype.kind == "b" else conform(values, dtype, what)

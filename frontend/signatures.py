@@ -40,7 +40,7 @@ def convert_all(
     conversions = {name: convert(sources[name], each) for name, each in interfaces.items()}
     for name, each in conversions.items():
         dropped = each.scope.context.updates.keys() - each.variables.keys()
-        others = (other.scope.context.stored for other in conversions.values() if other is not each)
+        others = (other.scope.context.handles.values() for other in conversions.values() if other is not each)
         if lost := [variable for stored in others for variable in stored if variable in dropped]:
             raise Error(f"signature {name!r} has an update that cannot be made, and another reads {listing(lost, 3)}")
     kept = (item for each in conversions.values() for item in each.variables.items())

@@ -21,6 +21,7 @@ from .graph.interface import Interface, dtype_of
 from .graph.quiet import tf
 from .graph.schema import NodeDef
 from .graph.source import VARIABLES, Lite, Source
+from .graph.tables import TABLES, Contents
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 
@@ -46,8 +47,26 @@ def standalone(source: Source, interface: Interface) -> Any:
             raise Error(f"{str(ref)!r} cannot be written as a constant, since its node has other outputs")
         make_constant(nodes[ref.node], value)
     prune(result, interface)
+    for table in [node for node in result.node if node.op in TABLES]:
+        _fill_on_use(result, table, source.tables.contents(table))
     result.library.function.extend(_functions_of(result.node, source))
     return _without_variables(result, source)
+
+
+def _fill_on_use(graph_def: Any, table: NodeDef, entries: Contents) -> None:
+    """Make a table's readers wait for its entries, since a GraphDef has no other step in which to give them."""
+    if not table.op.endswith("V2"):
+        raise Error(
+            f"node {table.name!r} ({table.op}) is a kind of table that cannot be written; export the model anew"
+        )
+    with tf.Graph().as_default() as graph, graph.name_scope(f"{table.name}/filled/"):
+        handle = tf.raw_ops.HashTableV2(
+            key_dtype=table.attr["key_dtype"].type, value_dtype=table.attr["value_dtype"].type
+        )
+        filled = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=entries.keys, values=entries.values)
+    graph_def.node.extend(graph.as_graph_def().node)
+    table.CopyFrom(tf.compat.v1.NodeDef(name=table.name, op="Identity", input=[handle.op.name, f"^{filled.name}"]))
+    table.attr["T"].type = tf.resource.as_datatype_enum
 
 
 def save(graph_def: Any, path: PathLike) -> None:

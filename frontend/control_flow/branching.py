@@ -98,8 +98,7 @@ class _Join:
     def __call__(self, first: Value, second: Value) -> Value:
         pair = first, second
         if failed := failures(pair):
-            advice = "If the branch is for training, pin the learning phase with constants="
-            return Failure(causes=failed, advice=advice)
+            return Failure(causes=failed)
         if is_same(first, second):
             return first
         if deferred := [each for each in pair if isinstance(each, Deferred)]:

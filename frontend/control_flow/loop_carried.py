@@ -1,4 +1,4 @@
-"""Pass variable state and complex numbers through branches and loops as plain loop-carried tensors."""
+"""Pass variable state, complex numbers and strings through branches and loops as plain loop-carried tensors."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import partial
 
 from tvm.ir import Expr
 
-from ..emit.builder import Tensor
+from ..emit.builder import Tensor, dtype
 from ..emit.interpreter import Scope
-from ..emit.values import ABSENT, Complex, Failure, Value, failures, is_same
+from ..emit.values import ABSENT, Complex, Dead, Deferred, Failure, Strings, Value, failures, is_same
 from ..emit.variable_state import VariableState
 from . import branching
 from .branching import Computation
@@ -20,7 +20,7 @@ from .looping import Loop
 def choose(
     scope: Scope, predicate: Tensor, then: Computation, otherwise: Computation, name: str, wanted: Sequence[bool]
 ) -> list[Value]:
-    """Call `branching.choose`, with the variable state and imaginary parts as extra results."""
+    """Call `branching.choose`, with the variable state and second parts as extra results."""
     variables = scope.context.variables
     before = list(variables.values.values())
 
@@ -33,7 +33,7 @@ def choose(
 
 
 def repeat(scope: Scope, loop: Loop, initial: list[Value], wanted: Sequence[bool]) -> list[Value]:
-    """Call `Loop.run`, with the variable state and imaginary parts as extra loop-carried values."""
+    """Call `Loop.run`, with the variable state and second parts as extra loop-carried values."""
     variables = scope.context.variables
 
     def condition(carried: list[Value]) -> Value:
@@ -48,15 +48,21 @@ def repeat(scope: Scope, loop: Loop, initial: list[Value], wanted: Sequence[bool
 
     # A variable that failed earlier must not keep the loop from being unrolled for the others.
     needed = [*wanted, *wanted, *(not failures([each]) for each in variables.values.values())]
-    return _unpacked(variables, replace(loop, condition=condition, body=body).run(_packed(variables, initial), needed))
+    plain = replace(loop, condition=condition, body=body, growing=range(len(initial), 2 * len(initial)))
+    return _unpacked(variables, plain.run(_packed(variables, initial), needed))
 
 
 def _packed(variables: VariableState, values: Sequence[Value]) -> list[Value]:
-    """Return the values or their real parts, then as many imaginary parts, then the variable state."""
-    real = [each.real if isinstance(each, Complex) else variables.dereferenced(each) for each in values]
-    # Where one branch gives no tensor, the other's may be complex.
-    imag = [each.imag if isinstance(each, Complex) else each if each is ABSENT else None for each in values]
-    return [*real, *imag, *variables.values.values()]
+    """Return the first parts of the values, then as many second parts, then the variable state."""
+    pairs = [_parts(variables.dereferenced(each)) for each in values]
+    return [*(first for first, _ in pairs), *(second for _, second in pairs), *variables.values.values()]
+
+
+def _parts(value: Value) -> tuple[Value, Value]:
+    if isinstance(value, Complex | Strings):
+        return (value.real, value.imag) if isinstance(value, Complex) else (value.spans, value.pool)
+    # Where one branch gives no tensor, the other's may have two parts.
+    return value, value if value is ABSENT else None
 
 
 def _unpacked(variables: VariableState, carried: Sequence[Value]) -> list[Value]:
@@ -66,7 +72,9 @@ def _unpacked(variables: VariableState, carried: Sequence[Value]) -> list[Value]
     return list(map(_joined, carried[:count], carried[count : 2 * count]))
 
 
-def _joined(real: Value, imag: Value) -> Value:
-    if not isinstance(real, Expr) or imag is None:
-        return real
-    return Complex(real, imag) if isinstance(imag, Expr) else imag
+def _joined(first: Value, second: Value) -> Value:
+    if second is None or first is ABSENT or isinstance(first, Failure | Dead | Deferred):
+        return first
+    if not isinstance(second, Expr):
+        return second
+    return Strings(first, second) if dtype(second) == "uint8" else Complex(first, second)

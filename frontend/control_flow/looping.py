@@ -4,7 +4,7 @@ If its loop-carried values change shape, it is unrolled for as long as its condi
 keeps shapes static. From there on, those shapes are data-dependent.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -32,6 +32,8 @@ class Loop:
     name: str
     condition: Callable[[list[Value]], Value]
     body: Callable[[list[Value]], list[Value]]
+    # The positions of the values whose shapes may change without the loop being unrolled for them.
+    growing: Container[int] = ()
 
     def run(self, initial: list[Value], wanted: Sequence[bool]) -> list[Value]:
         """Return the final loop-carried values. One that is not `wanted` may fail."""
@@ -99,7 +101,9 @@ class Loop:
                 for n, first in started.items():
                     state[n] = _zipped(parameter, first, first)
             elif grown := [
-                n for n in faults if (may_vary or isinstance(state[n], RaggedList)) and _are_alike(*pairs[n][1])
+                n
+                for n in faults
+                if (may_vary or n in self.growing or isinstance(state[n], RaggedList)) and _are_alike(*pairs[n][1])
             ]:
                 for n in grown:
                     state[n] = _zipped(parameter, state[n], updated[n])

@@ -43,6 +43,10 @@ class Builder:
         # The shape checks and dimensions that this block and the enclosing ones have emitted already.
         self.settled: dict[Any, Any] = {}
 
+    def enter(self, name: str, op: str) -> None:
+        """Begin to convert a node."""
+        self.name, self.node = name, f"node {name!r} ({op}): "
+
     def new_dim(self) -> Var:
         self.has_data_dependent_shapes = True
         self.dynamic_dims.append(size := dynamic_dim(f"found_{next(self._numbers)}", *DATA_DEPENDENT_ESTIMATE))

@@ -44,7 +44,7 @@ def require_natural(margins: Sequence[Extent], message: str) -> None:
     """Check that no margin is negative, at run time if need be."""
     for margin in plain(margins):
         if not is_natural(margin):
-            _compare(margin, 0, message, equal=False)
+            compare(margin, 0, message, equal=False, shown=0)
 
 
 def require_equal(first: Sequence[Extent], second: Sequence[Extent], message: str) -> None:
@@ -58,15 +58,16 @@ def require_equal(first: Sequence[Extent], second: Sequence[Extent], message: st
             raise Error(message)
         if not is_zero(a - b):
             builder.equalities += [(a, b)] * (builder.depth == 1)
-            _compare(a, b, message, equal=True)
+            compare(a, b, message, equal=True, shown=2)
 
 
-def _compare(first: Extent, second: Extent, message: str, *, equal: bool) -> None:
+def compare(first: Extent, second: Extent, message: str, *, equal: bool, shown: int) -> None:
+    """Check that `first` is at least `second`, or `equal` to it. So many of the two are `shown` after the message."""
     if is_static(first - second):
         raise Error(message)
     if (key := (str(first), str(second), equal)) not in (builder := current()).settled:
         builder.settled[key] = emit(
-            size_operators.compare(first, second, builder.node + readable(message), equal=equal)
+            size_operators.compare(first, second, builder.node + readable(message), equal=equal, shown=shown)
         )
 
 

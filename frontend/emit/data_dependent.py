@@ -13,10 +13,11 @@ from ...ir.folding import constant
 from ...ir.operators import OPAQUE
 from ...schedules.math.opaque import Formula
 from ...schedules.serial import scattering
+from ...schedules.serial.streams import Writer, with_streams
 from ...schedules.tensor import indexing
 from ...sizes.symbolic import Extent, Shape, index, is_static, plain, product, same, simplify, variables
 from .builder import Tensor, cast, current, dtype, emit, emit_te, known, like, number, rank, shape
-from .checks import require
+from .checks import compare, require
 from .tensors import concat, reshape
 
 
@@ -69,10 +70,42 @@ def with_new_dims(x: Tensor, sizes: Sequence[Extent | None]) -> Tensor:
 
 def emit_loops(definition: Callable[..., Any], *arguments: Any, name: str, attributes: Any = OPAQUE) -> list[Tensor]:
     """Emit a kernel of `schedules.serial`, and return its results."""
-    results = emit_te(definition, *arguments, name=name, primfunc_attrs=attributes)
+    results = emit(current().blocks.call_te(definition, *arguments, primfunc_name_hint=name, primfunc_attrs=attributes))
     if not isinstance(results.ty, relax.TupleType):
         return [results]
     return [emit(relax.TupleGetItem(results, n)) for n in range(len(results.ty.fields))]
+
+
+def emit_streams(
+    write: Writer,
+    inputs: Sequence[Tensor],
+    *results: tuple[Extent | None, str],
+    streams: Sequence[int] = (),
+    attributes: Any = OPAQUE,
+) -> list[Tensor]:
+    """Emit a kernel from vectors to vectors of these lengths and dtypes. Those without a length are counted first.
+
+    They are streams, as are those at the positions `streams`. Streams that are listed there have one length.
+    """
+    unknown = [n for n, (length, _) in enumerate(results) if length is None]
+    lengths, dtypes = [0 if length is None else length for length, _ in results], [each for _, each in results]
+    define = partial(with_streams, write=write, dtypes=dtypes, streams=[*{*unknown, *streams}])
+    operands, name = list(map(flat, inputs)), getattr(write, "func", write).__name__
+
+    def launch(counts: bool) -> list[Tensor]:
+        sizes = list(map(index, lengths))
+        return emit_loops(partial(define, counts=counts), operands, sizes, name=name, attributes=attributes)
+
+    counted = launch(counts=True) if unknown else []
+    for n in unknown:
+        lengths[n] = size_from(counted[streams[0] if n in streams else n])
+    return launch(counts=False)
+
+
+def require_none(mask: Tensor, message: str) -> None:
+    """Check that no element of a vector is true. The index of the first that is follows the message."""
+    (first,) = emit_streams(scattering.first_true, [mask], (1, "int64"))
+    compare(size_from(first), shape(mask)[0], message, equal=False, shown=1)
 
 
 def flat(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ..graph.interface import Input
 
 # The estimates that guide schedules. The sides of images are not round, so that no tile wins by dividing them.
 BATCH, SIDE, LENGTH = (1, 8), (200, 330), (40, 130)
+TEXT_BYTES = (256, 4096)
 
 
 class InputSizes:

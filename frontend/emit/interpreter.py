@@ -21,7 +21,7 @@ from ..graph.source import Source
 from . import decoders
 from .builder import known, number
 from .registry import CONVERTERS, converter_of
-from .values import Dead, Deferred, Failure, Value, failures
+from .values import Dead, Deferred, Failure, Remedy, Value, failures
 from .variable_state import VariableState
 
 # An op that passes values on, or runs other nodes. It sees failures among its inputs, and decides which matter.
@@ -211,9 +211,11 @@ class Scope:
         if callee := self.context.source.library.callee(node):
             return self.call(callee, inputs)
         if node.op not in CONVERTERS:
-            return Failure(unsupported=(node.op, node.name), causes=failures(inputs), advice=self._way_around(node))
+            advice, remedy = self._way_around(node) or (None, None)
+            # What comes before a cut need not be mended.
+            return Failure(None, (node.op, node.name), [] if remedy else failures(inputs), advice, remedy)
         if not (failed := failures(inputs)):
-            return converter_of(node)(node, inputs)
+            return converter_of(node, inputs)(node, inputs)
         failure = failed[0] if len(failed) == 1 else Failure(causes=failed)
         if _is_training_batch_norm(node) and failed == failures(inputs[3:5]):
             # Only the new moving averages read the old ones, for which the scale can stand in.
@@ -221,8 +223,8 @@ class Scope:
             return results if schema.attribute(node, "exponential_avg_factor") == 1 else [y, failure, failure, *saved]
         return failure
 
-    def _way_around(self, node: NodeDef) -> str | None:
-        """Suggest flags that bypass a decoding op, unless it is in a branch or a loop, where nothing can be fed."""
+    def _way_around(self, node: NodeDef) -> tuple[str, Remedy] | None:
+        """Suggest options that bypass a decoding op, unless it is in a branch or a loop, where nothing can be fed."""
         if node.op not in decoders.DECODERS or self.graph is not self.context.source.graph or self._parent:
             return None
         before = self.graph.ancestors([Ref(node.name)], lambda ref: False, control=False)

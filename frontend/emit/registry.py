@@ -14,7 +14,7 @@ from ..graph import schema
 from ..graph.schema import NodeDef
 from .builder import current, emit, number
 from .data_dependent import sizes_from
-from .values import Complex
+from .values import Complex, Strings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +28,8 @@ class Converter:
     # The annotation of each input.
     inputs: list[str]
     keywords: list[str]
+    # Those of them that take a string attribute undecoded.
+    raw: list[str]
     # The dataclass that takes the keywords in the function's place, if there is one.
     bundle: type | None
     ignored: Sequence[str]
@@ -37,9 +39,10 @@ class Converter:
         definition, attributes = schema.definition(node.op), schema.attributes(node)
         self._refuse_unread(node.op, attributes)
         attributes |= {"name": node.name, "op": node.op}
+        attributes |= {key: node.attr[key].s if key in node.attr else attributes[key].encode() for key in self.raw}
         keywords = {key: attributes[key] for key in self.keywords if key in attributes}
         keywords = {"given": self.bundle(**keywords)} if self.bundle else keywords
-        current().name, current().node = node.name, f"node {node.name!r} ({node.op}): "
+        current().enter(node.name, node.op)
         results = self.function(*self._arguments(node, definition, values), **keywords)
         results = list(results) if isinstance(results, list | tuple) else [results]
         return [_checked(result, node.name) for result in results[: len(schema.output_dtypes(node) or ())]]
@@ -67,6 +70,10 @@ class Converter:
 
     def _resolve(self, name: str, kind: str, dtype: str, value: Any) -> Any:
         if kind == "Any":
+            return value
+        if isinstance(value, Strings) != ("Strings" in kind):
+            raise Error(f"input {name!r} must hold strings" if "Strings" in kind else "it is not supported on strings")
+        if isinstance(value, Strings):
             return value
         if isinstance(value, Complex):
             if not kind.endswith("Complex"):
@@ -96,22 +103,27 @@ def _checked(result: Any, name: str) -> Any:
 
 
 CONVERTERS: dict[str, Converter] = {}
-# These take the place of an op's converter where a node has a complex type.
-COMPLEX_FORMS: dict[str, Callable[[NodeDef, Sequence[Any]], list[Any]]] = {}
+Form = Callable[[NodeDef, Sequence[Any]], list[Any]]
+# These take the place of an op's converter where a node has a complex type, or strings.
+COMPLEX_FORMS: dict[str, Form] = {}
+STRING_FORMS: dict[str, Form] = {}
 
 
-def converter_of(node: NodeDef) -> Callable[[NodeDef, Sequence[Any]], list[Any]]:
-    return COMPLEX_FORMS[node.op] if node.op in COMPLEX_FORMS and schema.is_complex(node) else CONVERTERS[node.op]
+def converter_of(node: NodeDef, inputs: Sequence[Any]) -> Form:
+    if node.op in STRING_FORMS and (schema.declares(node, ["string"]) or any(isinstance(x, Strings) for x in inputs)):
+        return STRING_FORMS[node.op]
+    is_complex = node.op in COMPLEX_FORMS and schema.declares(node, schema.COMPLEX_PARTS)
+    return COMPLEX_FORMS[node.op] if is_complex else CONVERTERS[node.op]
 
 
 def converter(
-    *ops: str, ignoring: Sequence[str] = (), typed: bool = True, on_complex: bool = False
+    *ops: str, ignoring: Sequence[str] = (), typed: bool = True, on_complex: bool = False, on_strings: bool = False
 ) -> Callable[[Function], Function]:
     """Register a function that takes the op's inputs, then its attributes as keywords.
 
     The keywords `name` and `op` get the node's own. Ops that share many attributes take them as one dataclass, by the
     keyword `given`. An attribute that is neither read nor in `ignoring` is refused unless it has its default value.
-    `typed=False` skips the check of the inputs' declared dtypes. `on_complex` registers the form for complex numbers.
+    `typed=False` skips the check of the inputs' declared dtypes. `on_complex` and `on_strings` register those forms.
     """
 
     def register(function: Function) -> Function:
@@ -120,8 +132,9 @@ def converter(
         keywords = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
         bundle = typing.get_type_hints(function)["given"] if keywords == ["given"] else None
         keywords = [each.name for each in fields(bundle)] if bundle else keywords
-        table = COMPLEX_FORMS if on_complex else CONVERTERS
-        table.update(dict.fromkeys(ops, Converter(function, inputs, keywords, bundle, ignoring, typed)))
+        raw = [each.name for each in parameters if each.annotation == "bytes"]
+        table = COMPLEX_FORMS if on_complex else STRING_FORMS if on_strings else CONVERTERS
+        table.update(dict.fromkeys(ops, Converter(function, inputs, keywords, raw, bundle, ignoring, typed)))
         return function
 
     return register

@@ -11,7 +11,7 @@ from ...ir import operators
 from ...ir.folding import MAX_GROWTH, constant
 from ...schedules.tensor import indexing
 from ...sizes.symbolic import Extent, index, is_static, is_zero, product, same
-from .builder import Tensor, emit, emit_te, shape
+from .builder import Tensor, emit, emit_te, from_sizes, shape
 from .checks import expect_rank, fitted, natural, require_equal, with_shape
 
 
@@ -22,6 +22,10 @@ def reshape(x: Tensor, sizes: Sequence[Extent]) -> Tensor:
         require_equal([count], [product(sizes)], f"cannot reshape {format_shape(shape(x))} to {format_shape(sizes)}")
         x = with_shape(reshape(x, [count]), [product(sizes)])
     return x if same(shape(x), sizes) else emit(operators.reshape(x, sizes))
+
+
+def scalar(size: Extent) -> Tensor:
+    return reshape(from_sizes([size], "int64"), ())
 
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:

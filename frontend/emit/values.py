@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tvm.ir import Expr
 
@@ -15,6 +15,13 @@ from ...sizes.symbolic import Extent
 Value: TypeAlias = Any
 # A result of one branch that exists only to match the other's, and is never read.
 ABSENT: Value = object()
+
+
+class Remedy(NamedTuple):
+    """Options that avoid a failure: tensors to feed, with `None` for an unknown rank, and tensors to pin."""
+
+    shapes: Mapping[str, Sequence[int | None] | None]
+    constants: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +34,7 @@ class Failure:
     causes: Sequence[Failure] = ()
     # A way out that does not depend on the cause.
     advice: str | None = None
+    remedy: Remedy | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,14 @@ class Complex:
 
     def map(self, function: Callable[[Expr], Expr]) -> Complex:
         return Complex(function(self.real), function(self.imag))
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """A tensor of strings, as their int64 spans in a vector of bytes. A list of strings has a list of spans."""
+
+    spans: Value
+    pool: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +123,8 @@ def mapped(function: Callable[[Value], Value], value: Value) -> Value:
         return replace(value, elements=tuple(mapped(function, each) for each in value.elements))
     if isinstance(value, Complex):
         return value.map(function)
+    if isinstance(value, Strings):
+        return Strings(mapped(function, value.spans), function(value.pool))
     if isinstance(value, Either):
         return Either(*(mapped(function, each) for each in (value.predicate, value.then, value.otherwise)))
     return function(value)
@@ -142,12 +160,14 @@ def unsupported_ops(roots: Iterable[Failure]) -> dict[str, list[str]]:
     return dict(sorted(nodes.items()))
 
 
-def as_error(roots: Sequence[Failure]) -> Error:
+def as_error(roots: Sequence[Failure], remedies: str) -> Error:
     found = origins(roots)
     advice = [failure.advice for failure in found if failure.advice]
     if unsupported := unsupported_ops(roots):
         ops = ", ".join(f"{op} ({listing(names, 2)})" for op, names in unsupported.items())
-        message = f"unsupported ops: {ops}. To cut the graph after them, name a later tensor with --shape"
+        message = f"unsupported ops: {ops}" + ". To cut the graph after them, name a later tensor with --shape" * (
+            not remedies
+        )
     else:
         message = next(failure.message for failure in found if failure.message)
-    return Error(". ".join(dict.fromkeys([message, *advice])))
+    return Error(". ".join(filter(None, dict.fromkeys([message, *advice, remedies]))))

@@ -47,7 +47,7 @@ class Effects:
         return not (self._is_supported(node.op) or node.op in _READERS or self._library.callee(node))
 
     def _may_write(self, node: NodeDef) -> bool:
-        if is_update(node.op):
+        if is_update(node.op) or node.op.startswith("LookupTableImport"):
             return True
         if not self._is_foreign(node) or (op := schema.definition(node.op)) is None:
             return False

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...base.errors import Error
 from . import schema
+from .quiet import tf
 from .schema import NodeDef
 
 CONTROL = -1
@@ -55,6 +56,19 @@ class Graph:
     def data_inputs(self, name: str) -> list[Ref]:
         return [ref for ref in self.inputs(name) if ref.port != CONTROL]
 
+    def origin(self, ref: Ref) -> Ref:
+        """Follow a tensor back through identities."""
+        for _ in self.nodes:
+            if self.nodes[ref.node].op not in ("Identity", "IdentityN"):
+                break
+            ref = self.data_inputs(ref.node)[ref.port]
+        return ref
+
+    def strings(self, ref: Ref) -> list[str]:
+        """Return the text of a constant."""
+        tensor = schema.attribute(self.nodes[self.origin(ref).node], "value")
+        return [text.decode() for text in tf.make_ndarray(tensor).flat]
+
     def ancestors(self, targets: Iterable[Ref], is_known: Callable[[Ref], bool], *, control: bool) -> set[str]:
         """Return the nodes that `targets` need, themselves included."""
         found: set[str] = set()
@@ -87,6 +101,9 @@ class Graph:
     def prerequisites(self, name: str) -> list[Ref]:
         if self.nodes[name].op in EXITS:
             return [Ref(enter) for enter in self.frames[self.frame_of(name)]]
+        if self.nodes[name].op == "Assert":
+            # The other inputs only make up its message.
+            return [ref for n, ref in enumerate(self.inputs(name)) if not n or ref.port == CONTROL]
         return [] if self.nodes[name].op in NEXT_ITERATIONS else self.inputs(name)
 
     def in_rounds(self, names: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import operator
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ...base.arrays import conform, trial_shape
+from ...base.arrays import conform, numpy_dtype, trial_shape
 from ...base.errors import Error, format_shape, listing, suggestion
+from ...base.flags import as_flags
 from . import schema
 from .index import CONTROL, Ref
 from .source import VARIABLES, Lite, Source
-from .tf_example import Feature, features
+from .tf_example import PARSERS, Feature, features
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 # Up to this version of GraphDef, a placeholder of unknown shape was written like a scalar.
@@ -54,11 +54,10 @@ class Input:
     @property
     def flag(self) -> str:
         """Return the option that would make the shape static, with letters for what only the user knows."""
-        if self.shape is None:
-            return f"--shape {shlex.quote(self.name)}=N,H,W,C"
-        letters = "NHWC" if len(self.shape) == 4 else "N" * len(self.shape)
-        sizes = [size if size is not None else letters[axis] if axis else 1 for axis, size in enumerate(self.shape)]
-        return f"--shape {shlex.quote(self.name)}={','.join(map(str, sizes))}"
+        shape = (None,) * 4 if self.shape is None else self.shape
+        letters = "NHWC" if len(shape) == 4 else "N" * len(shape)
+        sizes = [size if size is not None else letters[axis] if axis else 1 for axis, size in enumerate(shape)]
+        return as_flags({self.name: sizes})
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,8 @@ class Interface:
     inputs: list[Input]
     outputs: list[tuple[str, Ref]]
     constants: dict[Ref, np.ndarray]
+    # The arguments of `resolve` from which it came.
+    options: tuple[Mapping[str, Any], Sequence[str] | None, Mapping[str, Any]]
     # Variables to keep even if nothing here updates them, with their values.
     variables: Mapping[str, np.ndarray] = field(default_factory=dict)
     keeps_unread_updates: bool = True
@@ -122,7 +123,7 @@ def resolve(
         for ref in ordered
         if ref not in pinned
     ]
-    return Interface([*inputs, *parsed], results, pinned)
+    return Interface([*inputs, *parsed], results, pinned, (shape or {}, outputs, constants or {}))
 
 
 def input_names(source: Source) -> dict[str, Ref]:
@@ -137,12 +138,20 @@ def input_names(source: Source) -> dict[str, Ref]:
 def _parsed_inputs(
     source: Source, targets: Sequence[Ref], shapes: Mapping[Ref, DeclaredShape], pinned: Mapping[Ref, np.ndarray]
 ) -> list[Input]:
-    """Return the dense features that the outputs need. Their batch size is that of the records, unless given."""
+    """Return the features that the outputs need, if all are dense numbers. Otherwise the records are the input.
+
+    Their batch size is that of the records, unless given.
+    """
     graph, found = source.graph, features(source.graph)
     if not found:
         return []
     read = graph.ancestors(targets, (found.keys() | shapes.keys() | pinned.keys()).__contains__, control=False)
     wanted = {*targets, *shapes, *(ref for name in read for ref in graph.data_inputs(name))} - pinned.keys()
+    parsed = [ref for ref in wanted - shapes.keys() if graph.nodes[ref.node].op in PARSERS]
+    if not all(ref in found and None not in found[ref].shape and dtype_of(source, ref) != "string" for ref in parsed):
+        return []
+    if any(_asks_for_records(source, each.records, shapes) for each in found.values()):
+        return []
     names = {ref: name for name, ref in input_names(source).items()}
     inputs = []
     for ref in filter(wanted.__contains__, found):
@@ -152,6 +161,11 @@ def _parsed_inputs(
         shape = agreed(str(ref), shapes.get(ref), (*(batch or ()), *feature.shape))
         inputs.append(Input(names.get(ref, str(ref)), ref, shape, dtype_of(source, ref), feature=feature))
     return inputs
+
+
+def _asks_for_records(source: Source, records: Ref, shapes: Mapping[Ref, DeclaredShape]) -> bool:
+    """Tell whether the records are named as an input, rather than only to fix the batch size of their features."""
+    return records in shapes and shapes[records] in ((None,), _declared_shape(source, records))
 
 
 def find(source: Source, name: str, signature: Mapping[str, Ref]) -> Ref:
@@ -228,10 +242,10 @@ def agreed(name: str, given: DeclaredShape, declared: DeclaredShape) -> Declared
 def _constant(source: Source, name: str, value: Any) -> tuple[Ref, np.ndarray]:
     ref = find(source, name, input_names(source))
     dtype = dtype_of(source, ref)
-    if dtype not in schema.DTYPES:
+    if dtype not in (*schema.DTYPES, "string"):
         raise Error(f"constant {name!r} has dtype {dtype}, which is not supported")
     array = conform(
-        bool(value) if dtype == "bool" and type(value) is int else value, np.dtype(dtype), f"constant {name!r}"
+        bool(value) if dtype == "bool" and type(value) is int else value, numpy_dtype(dtype), f"constant {name!r}"
     )
     _shape(source, ref, array.shape)
     return ref, array
@@ -253,7 +267,9 @@ def _outputs(source: Source, names: Sequence[str] | None) -> list[tuple[str, Ref
         # Losses leave shapes behind, from checks that turned out to be static.
         ends = [name for name in ends if graph.nodes[name].op != "Shape"]
     fed = graph.descendants(name for name, node in graph.nodes.items() if node.op.startswith("Placeholder"))
-    if evident := [name for name in ends if name in fed] or ends:
+    # A saver and summaries end in strings too, so those count only in a graph that computes no number from its inputs.
+    numbers = [name for name in ends if (schema.output_dtypes(graph.nodes[name]) or [""])[0] != "string"]
+    if evident := [name for name in numbers if name in fed] or [name for name in ends if name in fed] or numbers:
         return [(name, Ref(name)) for name in evident]
     # A cycle leaves no node unread, and is the more useful thing to report.
     list(graph.in_order([Ref(name) for name in graph.nodes], lambda ref: False))
@@ -274,4 +290,4 @@ def _may_be_result(source: Source, name: str) -> bool:
     node = graph.nodes[name]
     is_pivot = node.op == "Identity" and any(graph.nodes[ref.node].op == "Switch" for ref in graph.data_inputs(name))
     dtypes = schema.output_dtypes(node)
-    return node.op not in _NOT_RESULTS and not is_pivot and (dtypes is None or (bool(dtypes) and dtypes[0] != "string"))
+    return node.op not in _NOT_RESULTS and not is_pivot and dtypes != []

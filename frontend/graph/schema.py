@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,18 @@ def dtype_name(code: int) -> str:
         return f"unknown type {code}"
 
 
-def is_complex(node: NodeDef) -> bool:
-    return any(value.type and dtype_name(value.type) in COMPLEX_PARTS for value in node.attr.values())
+def declares(node: NodeDef, dtypes: Collection[str]) -> bool:
+    """Tell whether any of the node's attributes names one of these dtypes."""
+    return any(value.type and dtype_name(value.type) in dtypes for value in node.attr.values())
+
+
+def retyped(node: NodeDef, dtypes: Mapping[str, str]) -> NodeDef:
+    """Return a copy of the node with these dtypes replaced."""
+    copy = tf.compat.v1.NodeDef(name=node.name, op=node.op, input=node.input, attr=node.attr)
+    for value in copy.attr.values():
+        if replacement := dtypes.get(dtype_name(value.type)):
+            value.type = tf.as_dtype(replacement).as_datatype_enum
+    return copy
 
 
 def check_dtype(dtype: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from . import schema
 from .functions import Library
 from .index import Graph, Ref
 from .limits import MAX_FILE_BYTES, MAX_NODES
+from .tables import Tables
 
 VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 
@@ -67,6 +69,10 @@ class Source:
     usual_batches: dict[Ref, int] = field(default_factory=dict)
     # What TensorFlow itself would run, where that is more than `graph_def`.
     origin: Saved | Live | Lite | Adapted | None = None
+
+    @cached_property
+    def tables(self) -> Tables:
+        return Tables(self.graph)
 
     @classmethod
     def of(cls, graph_def: Any) -> Source:

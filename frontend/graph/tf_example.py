@@ -1,6 +1,6 @@
-"""Find the dense features that a graph parses from `tf.train.Example` records, which become the model's inputs."""
+"""Find the dense features that a graph parses from `tf.train.Example` records, which may become the model's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from .index import Graph, Ref
 from .quiet import tf
 
 PARSERS = ("ParseSingleExample", "ParseExample", "ParseExampleV2")
+LISTS = {"string": "bytes_list", "float32": "float_list", "int64": "int64_list"}
 _RESHAPES = ("ExpandDims", "Reshape", "Pack")
 
 
@@ -41,27 +42,42 @@ def _dense(graph: Graph, name: str) -> Iterator[tuple[Ref, Feature]]:
     path = _trace(graph, inputs[0], ("Identity", *_RESHAPES)) if inputs else []
     if not path or not graph.nodes[path[-1]].op.startswith("Placeholder"):
         return
-    given = dict(zip(_owners(node, "input_arg"), inputs, strict=False))
-    values: dict[tuple[str, int], Any] = {
-        owner: _constant(graph, ref) for owner, ref in given.items() if owner[0].startswith("dense_")
-    }
-    if any(value is None for value in values.values()):
+    defaults = [_constant(graph, ref) for ref in arguments(node, inputs).get("dense_defaults", ())]
+    dense = list(fields(graph, node, ["dense"]))
+    if len(dense) != len(defaults) or any(value is None for value in defaults):
         return
-    keys = [
-        key.decode(errors="replace")
-        for (kind, _), value in values.items()
-        if kind == "dense_keys"
-        for key in value.flat
-    ]
-    keys = schema.attribute(node, "dense_keys") if node.op == "ParseSingleExample" else keys
-    ports = [port for port, (kind, _) in enumerate(_owners(node, "output_arg")) if kind == "dense_values"]
     keeps_rank = node.op != "ParseExample" and not any(graph.nodes[each].op in _RESHAPES for each in path)
     # `tf.io.parse_single_example` guards a placeholder of unknown shape with a node of this name.
     lone = node.op == "ParseSingleExample" or any(each.endswith("IsScalar") for each in path)
-    for n, (port, key, shape) in enumerate(zip(ports, keys, schema.attribute(node, "dense_shapes"), strict=False)):
-        default = values.get(("dense_defaults", n))
-        default = default if default is not None and default.size else None
-        yield Ref(name, port), Feature(key, shape or (), default, Ref(path[-1]), keeps_rank, lone)
+    for (ref, key, shape), default in zip(dense, defaults, strict=True):
+        yield (
+            ref,
+            Feature(
+                key, shape, default if default is not None and default.size else None, Ref(path[-1]), keeps_rank, lone
+            ),
+        )
+
+
+def fields(
+    graph: Graph, node: schema.NodeDef, kinds: Sequence[str] = ("dense", "sparse", "ragged")
+) -> Iterator[tuple[Ref, str, tuple[int | None, ...]]]:
+    """Yield the tensor of values, the key and the shape in one record of each feature whose key is a constant."""
+    given, outputs = arguments(node, graph.data_inputs(node.name)), _owners(node, "output_arg")
+    for kind in kinds:
+        constants = [_constant(graph, ref) for ref in given.get(f"{kind}_keys", ())]
+        keys = [key.decode(errors="replace") for each in constants if each is not None for key in each]
+        keys = schema.attributes(node).get(f"{kind}_keys", keys)
+        refs = [Ref(node.name, port) for port, (name, _) in enumerate(outputs) if name == f"{kind}_values"]
+        shapes = schema.attribute(node, "dense_shapes") if kind == "dense" else [(None,)] * len(refs)
+        yield from zip(refs, keys, (shape or () for shape in shapes), strict=False)
+
+
+def arguments(node: schema.NodeDef, inputs: Sequence[Any]) -> dict[str, list[Any]]:
+    """Group a node's inputs by the name of their argument."""
+    grouped: dict[str, list[Any]] = {}
+    for (name, _), value in zip(_owners(node, "input_arg"), inputs, strict=False):
+        grouped.setdefault(name, []).append(value)
+    return grouped
 
 
 def _owners(node: schema.NodeDef, side: str) -> list[tuple[str, int]]:

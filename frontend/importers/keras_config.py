@@ -25,7 +25,8 @@ _FAMILIES = re.compile(
             | core\.(activation|dense|einsum_dense|embedding|identity|input_layer|lambda_layer|masking
                      |reversible_embedding|ternary_dense|wrapper)
             | preprocessing\.(category_encoding|discretization|image_preprocessing|mel_spectrogram|normalization
-                              |pipeline|rescaling|stft_spectrogram)
+                              |pipeline|rescaling|stft_spectrogram
+                              |hashed_crossing|hashing|integer_lookup|string_lookup|text_vectorization)
         )
     )(\.\w+)*""",
     re.VERBOSE,
@@ -133,6 +134,8 @@ def _is_arithmetic(module: str) -> bool:
 def _unknown_call(kind: str, settings: dict[str, Any]) -> str | None:
     if kind == "Lambda" and isinstance(settings.get("function"), list):
         return "a Python lambda"
+    if isinstance(settings.get("vocabulary"), str):
+        return f"a layer that names the vocabulary file {settings['vocabulary']!r}"
     if kind in _CALLERS:
         from tensorflow.python.util.tf_export import get_symbol_from_name
 

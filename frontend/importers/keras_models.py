@@ -29,12 +29,16 @@ def read(model: Any) -> Any:
     return model
 
 
+def input_names(model: Any) -> list[str]:
+    declared = tf.nest.flatten(structure := _input_structure(model))
+    return list(_named(declared, structure, [str(each.name or "").partition(":")[0] for each in declared], "input"))
+
+
 def traced(model: Any, shape: Any, *, any_batch: bool) -> Source:
     """Trace with the shapes that `shape` gives to inputs. Inputs and outputs keep the model's own names and order."""
     structure = _input_structure(model)
     declared = tf.nest.flatten(structure)
-    own_names = [str(each.name or "").partition(":")[0] for each in declared]
-    inputs = _named([Ref(f"input_{n}") for n in range(len(declared))], structure, own_names, "input")
+    inputs = {name: Ref(f"input_{n}") for n, name in enumerate(input_names(model))}
     shapes = [tf.TensorShape(each.shape) for each in declared]
     refs = list(inputs.values())
     # `resolve` takes the other names, and refuses what is malformed.

@@ -1,5 +1,7 @@
 """Read a `tf.function`, or one of its concrete functions."""
 
+import itertools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ from ...base.errors import Error
 from ..graph.index import CONTROL, Ref
 from ..graph.quiet import tf
 from ..graph.source import Live, Source
+from ..graph.tables import Contents
 from ..graph.writing import Names
+
+_KEYS = ("string", "int64", "int32")
 
 
 def accepts(given: Any) -> bool:
@@ -25,7 +30,7 @@ def read(function: Any) -> Source:
     nodes = {node.name: node for node in graph_def.node}
     own = len(function.inputs) - len(function.captured_inputs)
     by_handle = {id(variable.handle): variable for variable in function.variables}
-    variables, names = {}, Names()
+    variables, tables, names = {}, {}, Names()
     for placeholder, captured in zip(function.inputs[own:], function.captured_inputs, strict=True):
         node = nodes[placeholder.op.name]
         if id(captured) in by_handle:
@@ -38,9 +43,13 @@ def read(function: Any) -> Source:
             node.op = "Const"
             node.attr.pop("shape", None)
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(_current_value(captured)))
+        elif entries := _entries(captured):
+            tables[node.name] = Contents.of(*map(_current_value, entries))
+            node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="MutableHashTableV2"))
+            node.attr["key_dtype"].type, node.attr["value_dtype"].type = (x.dtype.as_datatype_enum for x in entries)
 
     source = Source.of(graph_def)
-    source.variables, source.origin = variables, Live(function)
+    source.variables, source.tables.known, source.origin = variables, tables, Live(function)
     source.inputs = {tensor.op.name: Ref.parse(tensor.name) for tensor in function.inputs[:own]}
     structure, results = function.structured_outputs, [Ref.parse(tensor.name) for tensor in function.outputs]
     is_keyed = isinstance(structure, dict) and len(structure) == len(results)
@@ -49,8 +58,20 @@ def read(function: Any) -> Source:
     return source
 
 
+def _entries(handle: Any) -> Any:
+    """Return the keys and values of a resource that is a lookup table. Only by trying can their dtypes be told."""
+    for keys, values in itertools.product(_KEYS, (*_KEYS, "float32", "float64", "bool")):
+        with suppress(tf.errors.OpError):
+            # This raises on wrong dtypes, where an export would abort.
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([1], keys), default_value=tf.zeros([], values)
+            )
+            return tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+    return None
+
+
 def _current_value(tensor: Any) -> np.ndarray:
     try:
-        return np.asarray(tensor.numpy())
+        return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
     except (AttributeError, NotImplementedError) as error:
         raise Error(f"the value of {tensor.name!r} exists only in a Session; freeze the graph first") from error

@@ -1,5 +1,6 @@
 """Read a SavedModel of TF1 or TF2 without running any of it."""
 
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,20 @@ def restored(meta: Any, folder: Path, signature: str | None = None) -> Source:
         # In TF2, a signature is a function.
         source.always_run = [ref for ref in source.outputs.values() if ref.node in source.graph.nodes]
     source.variables = variables.read(meta, source.graph, folder / VARIABLES_PREFIX)
+    source.tables.checkpoint, source.tables.assets = folder / VARIABLES_PREFIX, _assets(meta, folder)
     return source
+
+
+def _assets(meta: Any, folder: Path) -> dict[str, Path]:
+    """Return the assets by node. Links may lead only into the folder, or to where the graph's own file links."""
+    from tensorflow.python.saved_model.loader_impl import get_asset_tensors
+
+    homes = [folder.resolve(), *(file.resolve().parent for file in filter(None, [file_in(folder)]))]
+    named = get_asset_tensors(str(folder), meta).items()
+    paths = {
+        Ref.parse(name).node: Path(os.path.realpath(os.fsdecode(path))) for name, path in named if b"\0" not in path
+    }
+    return {name: path for name, path in paths.items() if path.is_file() and any(map(path.is_relative_to, homes))}
 
 
 def _tagged(graphs: Sequence[Any], tags: Collection[str] | None) -> Any:

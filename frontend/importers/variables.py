@@ -1,6 +1,7 @@
 """Give a graph's variables the values that its saver would restore, without running any of that graph."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ...base.errors import Error, cause, format_shape, listing
 from ..graph import schema
 from ..graph.index import CONTROL, Graph, Ref
 from ..graph.quiet import tf
+from ..graph.running import computed
 from ..graph.source import VARIABLES
 
 _RESTORES = ("Restore", "RestoreSlice", "RestoreV2")
@@ -44,10 +46,11 @@ def _values(entries: Mapping[str, _Stored], graph: Graph, prefix: Path) -> dict[
     if missing := [key for key in keys if not checkpoint.has_tensor(key)]:
         raise Error(f"its checkpoint lacks {listing(missing, 3)}, so it belongs to another graph")
     dtypes = [graph.nodes[name].attr["dtype"].type for name in entries]
-    with tf.compat.v1.Session(graph=tf.Graph(), config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})) as session:
-        tensors = tf.raw_ops.RestoreV2(prefix=str(prefix), tensor_names=keys, shape_and_slices=parts, dtypes=dtypes)
-        # Unlike `run`, this keeps a traceback out of the message of an error.
-        return dict(zip(entries, map(np.asarray, session.make_callable(tensors)()), strict=True))
+    restore = partial(
+        tf.raw_ops.RestoreV2, prefix=str(prefix), tensor_names=keys, shape_and_slices=parts, dtypes=dtypes
+    )
+    pairs = zip(entries, computed(restore), dtypes, strict=True)
+    return {name: np.asarray(x, object if dtype == tf.string else None) for name, x, dtype in pairs}
 
 
 def _restored(meta: Any, graph: Graph) -> Iterator[tuple[str, _Stored]]:
@@ -60,10 +63,10 @@ def _restored(meta: Any, graph: Graph) -> Iterator[tuple[str, _Stored]]:
     for name in names:
         if graph.nodes[name].op not in ("Assign", "AssignVariableOp") or len(inputs := graph.data_inputs(name)) != 2:
             continue
-        variable, value = (_origin(graph, ref) for ref in inputs)
+        variable, value = map(graph.origin, inputs)
         if graph.nodes[variable.node].op in VARIABLES and graph.nodes[value.node].op in _RESTORES:
             if value.node not in entries:
-                columns = (_strings(graph, ref) for ref in graph.data_inputs(value.node)[1:3])
+                columns = map(graph.strings, graph.data_inputs(value.node)[1:3])
                 entries[value.node] = [_Stored(*row) for row in zip(*columns, strict=True)]
             yield variable.node, entries[value.node][value.port]
 
@@ -80,16 +83,3 @@ def _collected(meta: Any, graph: Graph) -> Iterator[tuple[str, _Stored]]:
         # Freezing leaves the collection as it was.
         if name in graph.nodes and graph.nodes[name].op in VARIABLES:
             yield name, _Stored(part.full_name or name, " ".join([*map(str, part.full_shape), axes]))
-
-
-def _strings(graph: Graph, ref: Ref) -> list[str]:
-    tensor = schema.attribute(graph.nodes[_origin(graph, ref).node], "value")
-    return [text.decode() for text in tf.make_ndarray(tensor).flat]
-
-
-def _origin(graph: Graph, ref: Ref) -> Ref:
-    for _ in graph.nodes:
-        if graph.nodes[ref.node].op not in ("Identity", "IdentityN"):
-            break
-        ref = graph.data_inputs(ref.node)[ref.port]
-    return ref

@@ -52,7 +52,7 @@ def mfcc(power: Tensor, sample_rate: Tensor, *, given: Bands) -> Tensor:
     expect_rank(power, 3, "the spectrogram")
     expect_shape(sample_rate, (), "the sample rate")
     if (rate := number(sample_rate)) is None:
-        raise Error("the sample rate must be known at compile time; pin it with constants=")
+        raise Error("the sample rate must be known at compile time; pin it with --constant")
     *leading, bins = shape(power)
     bands, count = given.filterbank_channel_count, given.dct_coefficient_count
     if not 1 <= count <= bands:

@@ -21,13 +21,14 @@ from ..graph import schema
 from ..graph.quiet import tf
 from ..graph.schema import NodeDef
 
-# These move or add elements, which they can do to each part alone.
-_LINEAR = (
-    *("Add", "AddV2", "AddN", "Sub", "Neg", "Sum", "Mean", "Cumsum", "Select", "SelectV2", "ZerosLike", "Fill"),
+# These only move elements, or fill in zeros.
+REARRANGING = (
+    *("Select", "SelectV2", "ZerosLike", "Fill", "Gather", "GatherV2", "GatherNd"),
     *("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "BroadcastTo", "Transpose", "Tile", "Roll", "ReverseV2"),
     *("Concat", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "Pad", "PadV2", "MirrorPad"),
-    *("Gather", "GatherV2", "GatherNd"),
 )
+# These can act on each part alone.
+_LINEAR = (*REARRANGING, "Add", "AddV2", "AddN", "Sub", "Neg", "Sum", "Mean", "Cumsum")
 
 
 def zeros_like(x: Tensor) -> Tensor:
@@ -114,11 +115,7 @@ def divide(a: Complex, b: Complex) -> Complex:
 
 def _on_parts(node: NodeDef, values: Sequence[Value]) -> list[Value]:
     """Convert the node as if its complex types were real."""
-    real = tf.compat.v1.NodeDef(name=node.name, op=node.op, input=node.input, attr=node.attr)
-    for attribute in real.attr.values():
-        if part_type := schema.COMPLEX_PARTS.get(schema.dtype_name(attribute.type)):
-            attribute.type = tf.as_dtype(part_type).as_datatype_enum
-    return CONVERTERS[node.op](real, values)
+    return CONVERTERS[node.op](schema.retyped(node, schema.COMPLEX_PARTS), values)
 
 
 def _of_part(which: str, node: NodeDef, values: Sequence[Value]) -> list[Value]:

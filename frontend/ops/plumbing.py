@@ -11,6 +11,7 @@ from ...ir.folding import constant
 from ..emit.builder import Tensor
 from ..emit.interpreter import Scope, handler, label
 from ..emit.registry import converter
+from ..emit.strings import from_array
 from ..emit.values import Failure, Value, failures
 from ..emit.variable_state import Handle
 from ..graph import schema
@@ -62,14 +63,16 @@ def variable(scope: Scope, node: NodeDef, inputs: list[Value]) -> list[Value]:
     if name in context.variables.values:
         value = Handle(name, is_reference=node.op != "VarHandleOp")
     elif node.name in context.source.variables:
-        stored = np.asarray(context.source.variables[node.name], schema.check_dtype(schema.attribute(node, "dtype")))
-        context.stored[name] = stored
+        stored = context.source.variables[node.name]
+        # Strings may be constants, but not state.
+        if not (is_text := schema.attribute(node, "dtype") == "string"):
+            stored = context.stored[name] = np.asarray(stored, schema.check_dtype(schema.attribute(node, "dtype")))
         if name in context.state:
             value = Failure(f"the model has state: {context.state[name]} updates the variable {name!r}")
         else:
-            value = constant(stored)
+            value = from_array(stored) if is_text else constant(stored)
     else:
-        remedy = "pass a SavedModel, a checkpoint or a frozen graph, or pin it with constants="
+        remedy = "pass a SavedModel, a checkpoint or a frozen graph, or pin it with --constant"
         value = Failure(f"{label(node)}: the variable has no value; {remedy}")
     context.handles[value] = name
     return [value]

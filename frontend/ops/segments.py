@@ -13,12 +13,12 @@ from ...base.errors import Error, format_shape
 from ...ir.folding import constant
 from ...schedules.math import elementwise
 from ...schedules.math.scalars import accumulator, is_float
-from ...sizes.symbolic import Extent, at_least, is_zero, product
-from ..emit.builder import Sizes, Tensor, cast, dtype, emit, from_sizes, like, rank, shape
+from ...sizes.symbolic import Extent, Shape, at_least, is_zero, product
+from ..emit.builder import Sizes, Tensor, cast, dtype, emit, like, rank, shape
 from ..emit.checks import expect_rank, fitted, natural, require
 from ..emit.data_dependent import flat, rows_for, scattered
 from ..emit.registry import converter
-from ..emit.tensors import full, iota, reshape
+from ..emit.tensors import full, iota, reshape, scalar
 from .gathering import gather, within
 from .slicing import Span, sliced
 
@@ -45,10 +45,6 @@ def neighbours(x: Tensor) -> list[Tensor]:
     return [sliced(x, {0: Span(start, at_least(shape(x)[0] - 1, 0))}) for start in (0, 1)]
 
 
-def _size(size: Extent) -> Tensor:
-    return reshape(from_sizes([size], "int64"), ())
-
-
 def _only(sizes: Sequence[Extent], what: str) -> Extent:
     if len(sizes) != 1:
         raise Error(f"{what} must be one number, but is {format_shape(sizes)}")
@@ -67,7 +63,7 @@ def unsorted_segments(x: Tensor, ids: Tensor, segments: Sizes, *, op: str) -> Te
     """Convert an unsorted segment reduction. Rows with a negative id are dropped."""
     count, rest = _only(segments, "num_segments"), shape(x)[rank(ids) :]
     ids = flat(cast(fitted(ids, shape(x)[: rank(ids)], "segment_ids"), "int64"))
-    require(emit(ids < _size(count)), f"a segment id is out of range for {count} segments")
+    require(emit(ids < scalar(count)), f"a segment id is out of range for {count} segments")
     kind, rows = op.removeprefix("UnsortedSegment"), reshape(x, (*shape(ids), *rest))
     return cast(_reduced(rows, ids, count, kind, finite_range(dtype(x))), dtype(x))
 
@@ -114,13 +110,19 @@ def dense_bincount(values: Tensor, size: Sizes, weights: Tensor, *, binary_outpu
     """Compute a histogram of each row. Values beyond the last bin are dropped, and absent weights count as ones."""
     if rank(values) > 2:
         raise Error(f"the input must have at most 2 dimensions, but has shape {format_shape(shape(values))}")
-    bins, leading, values = _only(size, "size"), shape(values)[:-1], cast(values, "int64")
+    leading = shape(values)[:-1]
+    rows = reshape(iota(product(leading), "int64"), (*leading, 1))
+    return histograms(rows, leading, values, size, weights, binary_output)
+
+
+def histograms(
+    rows: Tensor, leading: Shape, values: Tensor, size: Shape, weights: Tensor, binary_output: bool
+) -> Tensor:
+    """Count each value in the histogram of its row, which lies within the flattened `leading` axes."""
+    bins, values = _only(size, "size"), cast(values, "int64")
     require(emit(values >= like(values, 0)), "the input must not be negative")
-    starts = reshape(iota(product(leading), "int64") * _size(bins), (*leading, 1))
-    ids, count = (
-        flat(relax.op.where(values < _size(bins), values + starts, like(values, -1))),
-        product((*leading, bins)),
-    )
+    ids = flat(relax.op.where(values < scalar(bins), values + rows * scalar(bins), like(values, -1)))
+    count = product((*leading, bins))
     if binary_output:
         totals = cast(occurrences(ids, count, "bool"), dtype(weights))
     elif is_zero(product(shape(weights))):

@@ -38,11 +38,13 @@ class Code:
             yield counter
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr) -> Iterator[Expr]:
+        """Emit a branch, and yield whether it is taken, which may also be read after it."""
         # A cell is needed: only a store can hold opaque intrinsics, and the simplifier must not assume what may change.
         holds = self.cell(condition.astype("int32"))
-        with self._within(lambda body: tirx.IfThenElse(tirx.NE(holds, tirx.const(0, "int32")), body, None)):
-            yield
+        is_taken = tirx.NE(holds, tirx.const(0, "int32"))
+        with self._within(lambda body: tirx.IfThenElse(is_taken, body, None)):
+            yield is_taken
 
     @contextmanager
     def repeat(self, condition: Expr) -> Iterator[None]:

@@ -59,6 +59,13 @@ def true_positions(mask: te.Tensor) -> list[te.Tensor]:
     return kernel(write, [mask], [(mask.shape, "int64"), ((), "int64")])
 
 
+def first_true(code: Code, mask: tirx.Buffer, result: tirx.Buffer) -> None:
+    """Find the first position where `mask` is true, or else its length."""
+    code.set(result[0], length := mask.shape[0])
+    with code.each(length) as n:
+        code.set(result[0], select(mask[length - 1 - n], length - 1 - n, result[0]))
+
+
 @intrinsic
 def _hashed(value: Expr, state: Expr) -> Expr:
     """Mix `value` into a hash, which is never negative. Equal values hash alike, 0 and -0 included."""

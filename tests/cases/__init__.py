@@ -5,9 +5,9 @@ import pkgutil
 
 import pytest
 
-from .table import CASES, DYNAMIC, FAILURES, REFUSALS
+from .table import CASES, DYNAMIC, FAILURES, REFUSALS, TEXT
 
-__all__ = ["BATCHED", "CASES", "DYNAMIC", "FAILURES", "REFUSALS", "in_turn"]
+__all__ = ["BATCHED", "CASES", "DYNAMIC", "FAILURES", "REFUSALS", "TEXT", "in_turn"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_family.name}", __name__)

@@ -9,6 +9,8 @@ REFUSALS = []
 FAILURES = []
 # The name, the function, the shapes of its inputs with `None` for dynamic dimensions, and the shapes for each call.
 DYNAMIC = []
+# Cases on strings, which only CPUs and WebAssembly run.
+TEXT = []
 
 
 def dynamic(name, function, shapes, calls):

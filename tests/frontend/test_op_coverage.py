@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, TEXT
 from harness import assert_all_match, assert_matches, tf
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -34,7 +34,10 @@ def ops_of(graph):
 def test_every_op_has_a_case():
     # Updates and streams need several calls, as in `test_updates`. Our own ops are compared with LiteRT, in `lite`.
     stateful = {op for op in HANDLERS if is_update(op) or HANDLERS[op] is ops.random_numbers.stateful}
-    tested = {*ALIASES.values(), *stateful}.union(*VARIABLES.values(), *(ops_of(case.graph()[0]) for case in CASES))
+    # Tables need initialisers or assets, as in `test_strings`.
+    stateful |= {op for op in (*CONVERTERS, *HANDLERS) if "Table" in op}
+    graphs = (case.graph()[0] for case in (*CASES, *TEXT))
+    tested = {*ALIASES.values(), *stateful}.union(*VARIABLES.values(), *map(ops_of, graphs))
     assert {*CONVERTERS, *HANDLERS} - tested == set(OWN_OPS)
 
 

@@ -14,7 +14,7 @@ from tolerances import TOLERANCES, Expected
 
 from tvm_bn.frontend.graph.index import Ref
 from tvm_bn.frontend.graph.quiet import tf
-from tvm_bn.frontend.graph.schema import COMPLEX_PARTS, argument_dtypes, definition, is_complex, output_dtypes
+from tvm_bn.frontend.graph.schema import COMPLEX_PARTS, argument_dtypes, declares, definition, output_dtypes
 from tvm_bn.tools.reference.oracle import Oracle, Request
 
 # Their error follows their result.
@@ -114,7 +114,7 @@ class _Noise:
         if "BatchNorm" in node.op or re.search(r"batchnorm(_\d+)?/add_1$", node.name) or node.op in CANCELLING:
             return "cancelling"
         # A complex result's error is shared between its parts.
-        if node.op in MIXING or (is_complex(node) and node.op in {*LINEAR, "Exp", "RealDiv", "Div"}):
+        if node.op in MIXING or (declares(node, COMPLEX_PARTS) and node.op in {*LINEAR, "Exp", "RealDiv", "Div"}):
             return "mixing"
         kinds = {"pointwise": POINTWISE, "linear": LINEAR, "zero": EITHER_ZERO}
         return next((kind for kind, ops in kinds.items() if node.op in ops), None)

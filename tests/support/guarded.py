@@ -10,11 +10,12 @@ from tvm import tirx
 
 from tvm_bn import compiler
 from tvm_bn.base import arrays
+from tvm_bn.base.strings import packed
 from tvm_bn.codegen import backends
 from tvm_bn.codegen.entry import Entry
 from tvm_bn.lowering.memory_planning import ALIGNMENT
 from tvm_bn.lowering.program import Launch, Space, touched, walk
-from tvm_bn.runtime import allocation, heap, host, native
+from tvm_bn.runtime import allocation, heap, host, native, strings
 from tvm_bn.runtime.ports import bind_sizes
 from tvm_bn.schedules.passes.signature import unaligned_buffer
 from tvm_bn.sizes import evaluate
@@ -82,15 +83,20 @@ class GuardedModel:
 
     def run(self, feeds):
         """Return the results, which must not depend on where the buffers lie."""
-        runs = [self._run(feeds, side) for side in ("before", "after", None)]
+        given = [feeds[port.name] for port in self._description.given]
+        with mock.patch.object(strings, "packed", lambda items, rounds_up: packed(items)):
+            return strings.bound(self._description, self._run_everywhere)(given)
+
+    def _run_everywhere(self, inputs):
+        runs = [self._run(inputs, side) for side in ("before", "after", None)]
         for first, *others in zip(*runs, strict=True):
             assert all(np.array_equal(first, other, equal_nan=True) for other in others), "memory was read unwritten"
         return runs[-1]
 
-    def _run(self, feeds, side):
+    def _run(self, inputs, side):
         """Run once. Given no `side`, weights and temporaries lie as planned."""
         program, description = self._program, self._description
-        given = [np.asarray(feeds[port.name], port.dtype) for port in description.inputs]
+        given = [np.asarray(x, port.dtype) for x, port in zip(inputs, description.inputs, strict=True)]
         sizes = bind_sizes(description.inputs, [x.shape for x in given])
         values = {var: index(sizes[name]) for var, name in program.size_names.items()}
 

@@ -23,6 +23,9 @@ def assert_matches(actual, expected, what=""):
     Where no bound is known, it is the tolerance of the element itself and of the median one, for terms that cancel.
     """
     error_bound, expected = getattr(expected, "error_bound", None), np.asarray(expected)
+    if expected.dtype == object:
+        assert (actual.dtype, actual.shape, actual.tolist()) == (object, expected.shape, expected.tolist()), what
+        return
     tolerance, sizes = TOLERANCES.get(expected.dtype.name, 0), _sizes(expected)
     if error_bound is None:
         error_bound = tolerance * (sizes + (np.median(sizes[sizes > 0]) if sizes.any() else 0))

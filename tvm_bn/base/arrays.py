@@ -9,10 +9,21 @@ import numpy as np
 import tvm_ffi
 
 from .errors import Error, cause
+from .strings import as_objects, encoded
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# As in TensorFlow, strings are objects of `bytes`.
+STRING = np.dtype(object)
 _HALVES = ("float16", "bfloat16")
 _HOST_DEVICES = (tvm_ffi.DLDeviceType.kDLCPU, tvm_ffi.DLDeviceType.kDLCUDAHost)
+
+
+def numpy_dtype(name: Any) -> np.dtype:
+    return STRING if str(name) == "string" else np.dtype(name)
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return "string" if dtype == STRING else dtype.name
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -60,6 +71,8 @@ class _Bfloat16Memory:
 
 def conform(value: Any, dtype: np.dtype, what: str) -> np.ndarray:
     """Return a contiguous array of `dtype`. Floats cast to other floats, and integers to any type that holds them."""
+    if dtype == STRING:
+        return np.fromiter(encoded(array := as_objects(value), what), object, array.size).reshape(array.shape)
     array = to_numpy(value, what)
     with np.errstate(over="ignore"):
         if array.dtype != dtype and not _may_cast(array, dtype, literal=not hasattr(value, "dtype")):
@@ -91,6 +104,6 @@ def as_argument(array: np.ndarray) -> Any:
     return array if array.flags.writeable else tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
 
-def trial_shape(shape: Sequence[int | None]) -> tuple[int, ...]:
+def trial_shape(shape: Sequence[int | None], length: int = 128) -> tuple[int, ...]:
     """Pick a shape for a run without data. A dynamic batch is 1; other dynamic dimensions divide by common strides."""
-    return tuple(size if size is not None else 128 if axis else 1 for axis, size in enumerate(shape))
+    return tuple(size if size is not None else length if axis else 1 for axis, size in enumerate(shape))

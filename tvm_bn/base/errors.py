@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from .flags import worded
+
 # `warnings.catch_warnings` could watch too, but is not safe among threads.
 _WARNED: ContextVar[list[str]] = ContextVar("warned")
 
@@ -15,6 +17,9 @@ class Error(Exception):
     """An error for users. The message names the file, node or input, what was expected and what came."""
 
     __module__ = "tvm_bn"
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
 
 
 def warn(message: str, stacklevel: int) -> None:

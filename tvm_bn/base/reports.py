@@ -5,6 +5,8 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .flags import worded
+
 
 @dataclass(frozen=True)
 class Table:
@@ -25,7 +27,7 @@ def as_text(parts: Sequence[Table | str]) -> str:
     screen = console.Console(file=(output := io.StringIO()), width=10_000, color_system=None, force_jupyter=False)
     for part in parts:
         if isinstance(part, str):
-            screen.print(text.Text(printable(part)))
+            screen.print(text.Text(printable(worded(part))))
             continue
         grid = table.Table(*part.headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for row in part.rows:
@@ -40,7 +42,7 @@ def as_html(parts: Sequence[Table | str]) -> str:
 
     def render(part: Table | str) -> str:
         if isinstance(part, str):
-            return f"<p>{html.escape(printable(part))}</p>"
+            return f"<p>{html.escape(printable(worded(part)))}</p>"
         rows = "".join(row(cells, "td") for cells in part.rows)
         return f"<table><caption>{html.escape(part.title)}</caption>{row(part.headers, 'th')}{rows}</table>"
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from ..base.errors import Error, cause, require_linux
+from ..base.flags import in_command
 from .commands import REFUSED, app, complain
 
 
@@ -16,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Tables and node names go beyond what some locales can encode.
         sys.stdout.reconfigure(errors="replace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), in_command():
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:
             require_linux()

@@ -168,12 +168,18 @@ def _run_at_once(model: Path, target: Any, inputs: Any, batch_size: int | None, 
 def _deliver(results: dict[str, Any], out: Path | None) -> None:
     import numpy as np
 
+    from ..base.arrays import dtype_name
     from ..tools.data import write_arrays
 
     if out is not None:
         write_arrays(out, results)
     rows = [
-        (name, format_shape(y.shape), y.dtype, np.array2string(y.ravel(), sys.maxsize, precision=4, threshold=12))
+        (
+            name,
+            format_shape(y.shape),
+            dtype_name(y.dtype),
+            np.array2string(y.ravel(), sys.maxsize, precision=4, threshold=12),
+        )
         for name, y in results.items()
     ]
     print(as_text([Table("Outputs", ("name", "shape", "dtype", "values"), rows), *[f"Wrote {out}."] * bool(out)]))

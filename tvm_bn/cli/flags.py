@@ -32,8 +32,8 @@ Inputs = Annotated[
     typer.Option(
         "--input",
         metavar="NAME=FILE",
-        help="Data, as .npy, .npz or TFRecord (a glob for shards). FILE#KEY picks an array or a feature. "
-        "A lone FILE serves every input by name.",
+        help="Data, as .npy, .npz, lines of .txt, or TFRecord (a glob for shards). FILE#KEY picks an array or a "
+        "feature. A lone FILE serves every input by name.",
     ),
 ]
 BatchSize = Annotated[int | None, typer.Option(metavar="N", help="Take the data this many examples at a time.")]
@@ -77,7 +77,8 @@ def parse_options(
     tags: list[str] | None,
 ) -> dict[str, Any]:
     shapes = {name: _shape(name, text) for name, text in _pairs("--shape", shape).items()}
-    constants = {name: _json("--constant", text.lower()) for name, text in _pairs("--constant", constant).items()}
+    texts = _pairs("--constant", constant).items()
+    constants = {name: _json("--constant", text if '"' in text else text.lower()) for name, text in texts}
     return {
         "shape": shapes or None,
         "outputs": output or None,

@@ -17,7 +17,8 @@ from tvm.target import Target
 from ..base import progress
 from ..base.errors import Error, cause, watching_warnings
 from ..codegen import backends
-from ..ir.operators import OUTPUT_NAMES, UNREAD_STATE, UPDATES
+from ..ir.dataflow import bindings, functions
+from ..ir.operators import ON_STRINGS, OUTPUT_NAMES, STRINGS, UNREAD_STATE, UPDATES, op_name
 from ..lowering import fallback, lower
 from ..lowering.choice import choosing
 from ..lowering.kernels import with_kernel_signature
@@ -127,6 +128,8 @@ def build(
     by_rows = backends.backend(target).RUNTIME is not CUDA
     named = {"": given} if isinstance(given, tvm.IRModule) else given
     mods = [state.with_updates(mod, by_rows=by_rows) for mod in named.values()]
+    if not by_rows and (nodes := [name for mod in mods for name in _on_strings(mod)]):
+        raise Error(f"node {nodes[0]!r} works on strings, which CUDA does not support; use a CPU, or cut the graph")
 
     def make(probing: Probing) -> Artifact:
         with probing(target):
@@ -146,6 +149,12 @@ def build(
         entry = entry or cache.module_entry(dict(zip(named, mods, strict=True)), _cache_key(target, tune))
         builder = make_tuned if tune else partial(with_fallback, make)
         return cache.read(entry) or cache.keep(entry, builder, seconds_spent)
+
+
+def _on_strings(mod: tvm.IRModule) -> Iterator[str]:
+    for each in (each for _, func in functions(mod) for each in bindings(func.body)):
+        if op_name(each.value) == "relax.call_tir" and ON_STRINGS in mod[each.value.args[0]].attrs:
+            yield each.var.name
 
 
 def with_fallback(make: Callable[[Probing], Built]) -> Built:
@@ -199,7 +208,7 @@ def describe(main: relax.Function, program: Program, target: Target, signature: 
 
     output_names = list(main.attrs.get(OUTPUT_NAMES) or ())
     output_names += [f"output_{n}" for n in range(len(output_names), len(program.outputs))]
-    whole = [(n, False) for n in range(len(offsets))]
+    whole, strings = [(n, False) for n in range(len(offsets))], main.attrs.get(STRINGS, ((), ()))
     return Description(
         backend=backends.backend(target).RUNTIME.name,
         target=backends.describe(target),
@@ -214,4 +223,6 @@ def describe(main: relax.Function, program: Program, target: Target, signature: 
         updates=[(int(n), bool(by_rows)) for n, by_rows in main.attrs.get(UPDATES, whole)],
         outputs_read_state=UNREAD_STATE not in main.attrs,
         signature=signature,
+        string_inputs=list(map(int, strings[0])),
+        string_outputs=list(map(int, strings[1])),
     )

@@ -30,6 +30,10 @@ UNREAD_STATE = "tvm_bn.unread_state"
 UPDATES = "tvm_bn.updates"
 # Attribute of `main`: how many of its last parameters are numbers rather than tensors.
 SCALAR_COUNT = "tvm_bn.scalar_count"
+# Attribute of `main`: the positions of its parameters, and those of its results, that are the spans of strings.
+STRINGS = "tvm_bn.strings"
+# Attribute of a kernel: that it reads or writes strings.
+ON_STRINGS = "tvm_bn.on_strings"
 # Attributes of a kernel, with TVM's `OpPatternKind`: it can be an epilogue; it only moves elements; it takes an
 # epilogue; it fuses with nothing.
 ELEMENTWISE = {"op_pattern": 0}

@@ -17,9 +17,10 @@ SIZE_FROM = "tvm_bn.size_from"
 UNSHAPED = "tvm_bn.unshaped"
 
 
-def compare(first: Extent, second: Extent, message: str, *, equal: bool) -> Call:
+def compare(first: Extent, second: Extent, message: str, *, equal: bool, shown: int) -> Call:
+    """Compare two sizes, of which so many are `shown` after the message."""
     sizes = relax.ShapeExpr([index(first), index(second)])
-    return Call(Op.get(COMPARE), [sizes], DictAttrs({"message": message, "equal": equal}))
+    return Call(Op.get(COMPARE), [sizes], DictAttrs({"message": message, "equal": equal, "shown": shown}))
 
 
 def size_from(value: Expr, origin: str) -> Call:

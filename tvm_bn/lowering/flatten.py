@@ -159,7 +159,7 @@ class _Flattener:
             self.messages.append(str(call.args[1].value))
             return []
         if name == COMPARE:
-            return self._compare(self._value(call.args[0]), str(call.attrs["message"]), call.attrs["equal"])
+            return self._compare(self._value(call.args[0]), **dict(call.attrs.items()))
         if name == SIZE_FROM:
             self.steps.append(Assign(size := self._new_size(), self._value(call.args[0]), str(call.attrs["origin"])))
             return (size,)
@@ -199,13 +199,13 @@ class _Flattener:
         example = replace(batch, shape=(1, *batch.shape[1:]))
         return replace(example, offset=self.example[0] * example.nbytes)
 
-    def _compare(self, sizes: Shape, message: str, equal: bool) -> Value:
+    def _compare(self, sizes: Shape, message: str, equal: bool, shown: int) -> Value:
         first, second = sizes
         margin = tirx.min(first - second, second - first) if equal else first - second
         self.steps.append(Compare(margin, len(self.messages)))
-        if equal:
-            self.compared[len(self.messages)] = first, second
-        self.messages.append(message)
+        if shown:
+            self.compared[len(self.messages)] = sizes[:shown]
+        self.messages.append(str(message))
         return []
 
     def _new_size(self) -> Var:

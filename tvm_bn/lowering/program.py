@@ -141,7 +141,7 @@ class Program:
     # then for each of the heap's slots its offset and its capacity.
     data_dependent: list[Var] = field(default_factory=list)
     table_length: int = 0
-    # By message, the two sizes that it is about.
+    # By message, the one or two sizes that it is about.
     compared: dict[int, Shape] = field(default_factory=dict)
     # How many of the last steps run even after a failure.
     cleanup_steps: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,18 @@ class GraphModule:
 
         self.run()
         return BenchmarkResult([mean_seconds() for _ in range(repeat)])
+
+    @property
+    def module(self) -> GraphModule:
+        """Stand in for the runtime's module, of which scripts use `time_evaluator`."""
+        return self
+
+    def time_evaluator(
+        self, func_name: str, dev: Device, number: int = 10, repeat: int = 1, min_repeat_ms: int = 0
+    ) -> Callable[[], BenchmarkResult]:
+        if func_name != "run":
+            raise Error(f"only 'run' can be timed, but got {func_name!r}")
+        return partial(self.benchmark, dev, func_name, repeat, number, min_repeat_ms)
 
     def _name(self, key: str | int) -> str:
         names = list(self._dtypes)

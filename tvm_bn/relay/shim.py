@@ -15,7 +15,7 @@ if not hasattr(tvm, "s_tir"):
 
 from ..runtime.model import load
 from ..runtime.saved import is_saved_model
-from . import executor, virtual_machine, workflow
+from . import executor, frontends, virtual_machine, workflow
 from .names import supply, supply_module
 
 _WRAPPED = "opens_tvm_bn_files"
@@ -31,9 +31,15 @@ def install() -> None:
     supply_module(
         "tvm.relay.frontend",
         from_tensorflow=workflow.from_tensorflow,
+        from_keras=frontends.from_keras,
+        from_tflite=frontends.from_tflite,
         __getattr__=functools.partial(_refuse, "relay.frontend"),
     )
     supply_module("tvm.relay.frontend.tensorflow", from_tensorflow=workflow.from_tensorflow)
+    supply_module("tvm.relay.frontend.tensorflow2", from_tensorflow=workflow.from_tensorflow2)
+    supply_module("tvm.relay.frontend.keras", from_keras=frontends.from_keras)
+    supply_module("tvm.relay.frontend.tflite", from_tflite=frontends.from_tflite)
+    supply_module("tvm.relay.build_module", build=workflow.build, create_executor=workflow.create_executor)
     supply_module(
         "tvm.relay.transform", InferType=workflow.infer_type, __getattr__=functools.partial(_refuse, "relay.transform")
     )

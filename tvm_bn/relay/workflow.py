@@ -38,6 +38,12 @@ def from_tensorflow(
     return compiler.from_tensorflow(graph, layout, _of_known_names(graph, shape), outputs)
 
 
+def from_tensorflow2(
+    graph_def: Any, layout: str = "NHWC", shape: compiler.Shapes | None = None, outputs: Sequence[str] | None = None
+) -> tuple[tvm.IRModule, dict[str, Any]]:
+    return from_tensorflow(graph_def, layout, shape, outputs)
+
+
 def _of_known_names(graph: Any, shape: compiler.Shapes | None) -> compiler.Shapes | None:
     """Drop the shapes of names that the graph lacks. Relay ignored them, and scripts came to rely on that."""
     if not isinstance(shape, Mapping) or not hasattr(graph, "node"):

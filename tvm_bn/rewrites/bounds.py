@@ -37,6 +37,6 @@ def _check_bounds(var: Var, call: Call, flow: Dataflow) -> Expr | None:
         for whole, part in zip(shape_of(call.args[0]), shape_of(var), strict=True):
             if not is_static(whole - part):
                 message = readable(f"{var.name}: a slice of size {part} does not fit an axis of size {whole}")
-                flow.emit(compare(whole, part, message, equal=False))
+                flow.emit(compare(whole, part, message, equal=False, shown=0))
         return call
     return None

@@ -51,7 +51,7 @@ class Description:
     messages: list[str]
     # What only its backend reads, such as the CPU features that it needs.
     details: dict[str, Any] = field(default_factory=dict)
-    # By the number of a message, the two dimensions that it compares.
+    # By the number of a message, the one or two sizes to show after it.
     compared: dict[str, list[Size]] = field(default_factory=dict)
     # The data-dependent dimensions, and for each output that has one, the entry of the table with its offset.
     found: list[str] = field(default_factory=list)
@@ -64,24 +64,32 @@ class Description:
     outputs_read_state: bool = True
     # The name of its signature, in a model that has several.
     signature: str = ""
+    # The positions of the inputs and outputs that are spans of a pool, which follows all that a caller sees.
+    string_inputs: list[int] = field(default_factory=list)
+    string_outputs: list[int] = field(default_factory=list)
 
     @property
     def variables(self) -> dict[str, Port]:
-        return {port.name.removeprefix(STATE): port for port in self.inputs[len(self.given) :]}
+        return {port.name.removeprefix(STATE): port for port in self.inputs[len(self.inputs) - len(self.state) :]}
 
     @property
     def given(self) -> list[Port]:
         """Return the inputs that a caller passes."""
-        return self.inputs[: len(self.inputs) - len(self.state)]
+        return _as_seen(self.inputs, len(self.state), self.string_inputs)
 
     @property
     def returned(self) -> list[Port]:
         """Return the outputs that a caller gets."""
-        return self.outputs[: len(self.outputs) - sum(1 + by_rows for _, by_rows in self.updates)]
+        return _as_seen(self.outputs, sum(1 + by_rows for _, by_rows in self.updates), self.string_outputs)
 
     def failure(self, message: int, sizes: Mapping[str, int]) -> Error:
         values = [str(evaluate(size, sizes)) for size in self.compared.get(str(message), ())]
         return Error(self.messages[message] + f": {' is not '.join(values)}" * bool(values))
+
+
+def _as_seen(ports: Sequence[Port], hidden: int, strings: Sequence[int]) -> list[Port]:
+    seen = ports[: len(ports) - hidden - bool(strings)]
+    return [port._replace(dtype="string") if n in strings else port for n, port in enumerate(seen)]
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.arrays import dtype_name, numpy_dtype
 from ..base.errors import Error, format_shape
 from ..base.files import PathLike, local_path, temporary_folder
 from ..base.locks import fork_safe_lock
 from ..base.reports import Table, as_html
-from . import cpu, cuda, saved, wasm
+from . import cpu, cuda, saved, strings, wasm
 from .artifact import Artifact, Port
 from .ports import in_order
 from .state import State, Variables
@@ -42,7 +43,7 @@ class TensorSpec(NamedTuple):
     dtype: np.dtype
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name}{format_shape(self.shape)}"
+        return f"{self.name}: {dtype_name(self.dtype)}{format_shape(self.shape)}"
 
 
 class Model:
@@ -86,7 +87,9 @@ class Model:
         return (self._runner or self._start())(in_order(self._ports, (), inputs))
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        """Run on positional or keyword inputs. Return one array, or a tuple of several."""
+        """Run on positional inputs, keywords or one dict by name. Return one array, or a tuple of several."""
+        if len(positional) == 1 and not named and isinstance(positional[0], dict):
+            named, positional = positional[0], ()
         is_ordered = not named and len(positional) == len(self._ports)
         outputs = (self._runner or self._start())(
             positional if is_ordered else in_order(self._ports, positional, named)
@@ -136,7 +139,8 @@ class Model:
         with self._lock:
             if self._runner is None:
                 runner = self._runtime.start(Artifact(self._description, self._artifact.weights, self._code))
-                self._runner = self._state.bound(self._description, runner) if self._description.state else runner
+                runner = self._state.bound(self._description, runner) if self._description.state else runner
+                self._runner = strings.bound(self._description, runner)
             return self._runner
 
 
@@ -161,14 +165,14 @@ def tables(model: Model) -> list[Table]:
         for side, specs in (("Inputs", each.inputs), ("Outputs", each.outputs))
     }
     return [
-        Table(title, ("name", "shape", "dtype"), [(name, format_shape(shape), dtype) for name, shape, dtype in specs])
+        Table(title, ("name", "shape", "dtype"), [(x.name, format_shape(x.shape), dtype_name(x.dtype)) for x in specs])
         for title, specs in sides.items()
     ]
 
 
 def _spec(port: Port) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else None for size in port.shape)
-    return TensorSpec(port.name, shape, np.dtype(port.dtype))
+    return TensorSpec(port.name, shape, numpy_dtype(port.dtype))
 
 
 def load(path: PathLike) -> Model:

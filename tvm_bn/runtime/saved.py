@@ -20,7 +20,7 @@ from ..base.files import PathLike, replacing
 from .allocation import aligned_bytes
 from .artifact import Artifact, Description, Port, appended
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAGIC = b"TVM_BN\r\n"
 
 # The sizes of the library, the weights, the source and the description; then the checksum of all before it.

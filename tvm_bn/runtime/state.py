@@ -36,7 +36,7 @@ class State:
 
     def bound(self, description: Description, run: Callable[[Sequence[Any]], list[Any]]) -> Callable[..., list[Any]]:
         """Return a function that calls one signature's code on the variables, and commits its updates."""
-        names, count = list(description.variables), len(description.returned)
+        names, count = list(description.variables), len(description.returned) + bool(description.string_outputs)
         patched = [names[variable] for variable, by_rows in description.updates if by_rows]
 
         def call(inputs: Sequence[Any]) -> list[Any]:
@@ -121,7 +121,7 @@ class Variables(Mapping[str, np.ndarray]):
 
 
 class _NoSuchVariableError(Error, KeyError):
-    __str__ = Error.__str__
+    __str__ = Exception.__str__
 
 
 def _copied(value: Any) -> np.ndarray:

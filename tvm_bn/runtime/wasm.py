@@ -11,7 +11,7 @@ from ..base.files import PathLike, check_folder, write_together
 from .artifact import Artifact, Description, Port, appended
 
 # The loader checks both.
-FORMAT, FORMAT_VERSION = "tvm_bn.wasm", 3
+FORMAT, FORMAT_VERSION = "tvm_bn.wasm", 4
 MANIFEST = "model.json"
 
 # JavaScript has no portable array of half-precision floats, so those travel as their bits.
@@ -21,6 +21,7 @@ ARRAY_TYPES = {
     **{f"{kind.lower()}{bits}": f"{kind}{bits}Array" for kind in ("Int", "Uint") for bits in (8, 16, 32)},
     **{f"{kind.lower()}64": f"Big{kind}64Array" for kind in ("Int", "Uint")},
     "bool": "Uint8Array",
+    "string": "Strings",
 }
 
 
@@ -82,6 +83,8 @@ def _signature(description: Description, file: str) -> dict[str, Any]:
         "compared": description.compared,
         "found": description.found,
         "lateOutputs": description.late_outputs,
+        "stringInputs": description.string_inputs,
+        "stringOutputs": description.string_outputs,
     }
 
 

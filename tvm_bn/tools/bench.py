@@ -1,24 +1,29 @@
 """Time a compiled model beside TensorFlow."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..base.declines import Decline, declines_table, recording
+from ..base.errors import Error
 from ..base.reports import Report, Table
 from ..codegen import backends
 from ..compiler import Shapes
-from .data import Inputs
+from ..runtime import saved
+from ..runtime.model import Model, load
+from .data import Inputs, is_path, read_batches
 from .profile import Layer, peak_flops, time_layers
 from .subject import Subject
-from .timing import median_seconds
+from .timing import median_seconds, time_model
 
 
 @dataclass(frozen=True, repr=False)
 class BenchReport(Report):
     # The median time of one call.
     seconds: float
-    tensorflow_seconds: float
+    # `None` for a model that was compiled already.
+    tensorflow_seconds: float | None
     notes: list[str]
     # These three are filled in only with `profile`.
     layers: Sequence[Layer] = ()
@@ -28,6 +33,8 @@ class BenchReport(Report):
     rival: str = "TensorFlow"
 
     def _parts(self) -> list[Table | str]:
+        if self.tensorflow_seconds is None:
+            return [f"One call takes {1e3 * self.seconds:.4g} ms (median)."]
         times = {"tvm_bn": self.seconds, self.rival: self.tensorflow_seconds}
         rows = [(name, f"{1e3 * each:.4g}", f"{self.tensorflow_seconds / each:.2f}x") for name, each in times.items()]
         return [*self._profile(), Table("One call (median)", ("runtime", "ms", "speed"), rows), *self.notes]
@@ -65,8 +72,14 @@ def bench(
     """Compile a model, and time it and then TensorFlow on the CPU, for about a second each.
 
     `profile` also times each layer, and measures how fast this CPU can multiply and add. It is of the untuned
-    model, whatever `tune` is.
+    model, whatever `tune` is. A `Model`, or a file that one was saved to, is timed alone.
     """
+    if isinstance(source, Model) or (is_path(source) and saved.is_saved_model(source)):
+        if profile or tune or any(each is not None for each in (shape, outputs, constants, signature, tags)):
+            raise Error("the model is already compiled, so only --input applies; the rest needs the TensorFlow model")
+        model = source if isinstance(source, Model) else load(source)
+        # A copy, so that the caller's variables do not move.
+        return BenchReport(time_model(copy.copy(model), next(read_batches(model, inputs or {}))), None, [])
     subject = Subject.of(source, inputs, shape, outputs, constants, signature, tags=tags)
     resolved = backends.resolve(target)
     with recording() as declined:

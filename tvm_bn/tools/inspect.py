@@ -18,7 +18,7 @@ from ..compiler import Shapes
 from ..frontend import importers
 from ..frontend.convert import Conversion, convert
 from ..frontend.emit.interpreter import is_supported
-from ..frontend.emit.values import as_error, failures, unsupported_ops
+from ..frontend.emit.values import failures, unsupported_ops
 from ..frontend.graph import schema
 from ..frontend.graph.interface import Interface, dtype_of, resolve
 from ..frontend.graph.source import Source
@@ -109,7 +109,7 @@ def inspect(
     conversion = convert(graph, interface)
     failed = failures(conversion.results)
     with recording() as declined:
-        refusal = str(as_error(failed)) if failed else _later_refusal(conversion.module())
+        refusal = _refusal(conversion)
     found, meant = _declared(graph, interface) if refusal else _fates(graph, interface, conversion.module())
     notes = [f"Layer or instance normalisation, which is right as it is: {listing(meant, 3)}."] if meant else []
     if any(each.mode == "training" for each in found):
@@ -124,7 +124,9 @@ def inspect(
     kept = {name: x for name, x in conversion.variables.items() if not name.startswith(INTERNAL)}
     state = [TensorInfo(name, x.shape, x.dtype.name) for name, x in kept.items()]
     layers = [] if refusal else list(_layers(conversion.module()))
-    return InspectReport(inputs, results, found, unsupported_ops(failed), notes, refusal, declined, state, layers)
+    return InspectReport(
+        inputs, results, found, _unsupported(conversion) if failed else {}, notes, refusal, declined, state, layers
+    )
 
 
 def _layers(mod: tvm.IRModule) -> Iterator[LayerInfo]:
@@ -150,10 +152,31 @@ class _Unscheduled(CpuScheduler):
         return func.with_body(tirx.Evaluate(0))
 
 
-def _later_refusal(mod: tvm.IRModule) -> str | None:
+def _unsupported(conversion: Conversion) -> dict[str, list[str]]:
+    """List the ops that stopped the conversion, and those in the functions that it did not reach."""
+    source, interface = conversion.scope.context.source, conversion.interface
+    found, given = (
+        unsupported_ops(failures(conversion.results)),
+        {*(x.ref for x in interface.inputs), *interface.constants},
+    )
+    scopes, seen = [(source.graph, [ref for _, ref in interface.outputs])], set[str]()
+    for graph, results in scopes:
+        needed = graph.ancestors(
+            results, given.__contains__ if graph is source.graph else lambda ref: False, control=False
+        )
+        for node in (node for name, node in graph.nodes.items() if name in needed):
+            if graph is not source.graph and not is_supported(node.op) and not source.library.callee(node):
+                found[node.op] = list(dict.fromkeys([*found.get(node.op, ()), node.name]))
+            functions = [name for name in source.library.referenced(node) if name not in seen]
+            scopes += [(source.library[name].graph, source.library[name].results) for name in functions]
+            seen.update(functions)
+    return dict(sorted(found.items()))
+
+
+def _refusal(conversion: Conversion) -> str | None:
     target = backends.resolve("llvm")
     try:
-        compiler.lowered(mod, target, _Unscheduled(llvm.scheduler(target).machine))
+        compiler.lowered(conversion.module(), target, _Unscheduled(llvm.scheduler(target).machine))
     except Error as error:
         return str(error)
     return None

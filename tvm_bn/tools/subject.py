@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,25 +14,29 @@ from typing import Any
 import numpy as np
 
 from .. import compiler
-from ..base.arrays import conform, trial_shape
+from ..base.arrays import conform, numpy_dtype, trial_shape
 from ..base.errors import format_shape
 from ..base.state_names import ENTROPY
 from ..codegen import backends
 from ..frontend import importers
 from ..frontend.convert import Conversion, convert, updates_of_every_call
+from ..frontend.emit.values import failures, unsupported_ops
 from ..frontend.graph import schema
 from ..frontend.graph.index import Ref
-from ..frontend.graph.interface import Input, Interface
+from ..frontend.graph.interface import Interface
 from ..frontend.graph.source import Lite, Source
+from ..ir.operators import shape_of
 from ..rewrites.batch_norms import batch_norms
 from ..runtime.model import Model
+from ..sizes.symbolic import is_zero, product
 from .batch.feeding import fit, resized
 from .data import Inputs, is_path
 from .reference import litert
 from .reference.forms import oracle_for
 from .reference.oracle import Oracle
 from .reference.seeding import seeded
-from .timing import random_input
+from .timing import trial_shapes
+from .trial_inputs import TrialInputs
 
 
 @dataclass(frozen=True)
@@ -67,33 +72,25 @@ class Subject:
             interface = resized(interface, given)
             if next(batches, None) is not None:
                 notes.append("Only the first batch of the data is used; see --batch-size.")
-        if any_batch := [each for each in interface.inputs if each.has_dynamic_batch and each.is_usable]:
-            batch = next((np.shape(x)[0] for x in given.values() if np.ndim(x)), batch_size or 1)
-            notes.append(f"The batch size is unknown, so it is taken as {batch}; see {any_batch[0].flag}.")
-            interface = interface.with_batch(batch)
-        if dynamic := [each for each in interface.inputs if None in (each.shape or ()) and each.name not in given]:
-            shape_taken = format_shape(trial_shape(dynamic[0].shape or ()))
-            notes.append(
-                f"Input {dynamic[0].name!r} has a dynamic shape, so it is taken as {shape_taken}; see --shape."
-            )
+        batch = next((np.shape(x)[0] for x in given.values() if np.ndim(x)), batch_size)
         sized = [
             replace(each, shape=np.shape(given[each.name]))
             if each.name in given and None in (each.shape or ())
             else each
             for each in interface.inputs
         ]
-        interface = replace(interface, inputs=sized).with_trial_sizes()
-        conversion = convert(graph, interface)
-        conversion.module()
+        declared = replace(interface, inputs=sized)
+        interface, conversion = _at_accepted_sizes(graph, declared.with_batch(batch) if batch else declared)
+        notes += _guesses(declared, interface)
         if ENTROPY in conversion.variables:
             with warnings.catch_warnings(action="ignore"):
                 conversion = convert(graph := seeded(graph), interface)
-        generator = np.random.default_rng(0)
         quantization = litert.quantization(graph.origin) if isinstance(graph.origin, Lite) else None
+        trials = TrialInputs(conversion, quantization.tensors if quantization else ())
         feeds = [
-            conform(given[each.name], np.dtype(each.dtype), f"input {each.name!r}")
+            conform(given[each.name], numpy_dtype(each.dtype), f"input {each.name!r}")
             if each.name in given
-            else _random(generator, each, is_quantized=each.ref in (quantization.tensors if quantization else ()))
+            else trials.draw(each.ref, trial_shape(each.shape or ()), each.dtype)
             for each in conversion.inputs
         ]
         folders = [path if (path := Path(source)).is_dir() else path.parent] if is_path(source) else []
@@ -145,8 +142,26 @@ def _half_precision(nodes: Iterable[schema.NodeDef]) -> str | None:
     return min({"bfloat16", "float16"}.intersection(map(schema.dtype_name, types)), default=None)
 
 
-def _random(generator: np.random.Generator, port: Input, *, is_quantized: bool) -> np.ndarray:
-    if not is_quantized:
-        return random_input(generator, port.shape or (), np.dtype(port.dtype))
-    limits = np.iinfo(port.dtype)
-    return np.asarray(generator.integers(limits.min, limits.max + 1, trial_shape(port.shape or ())), port.dtype)
+def _at_accepted_sizes(source: Source, interface: Interface) -> tuple[Interface, Conversion]:
+    """Convert at the first trial sizes for which the model gives results, and none that is empty for lack of data."""
+    attempts: list[tuple[Interface, Conversion]] = []
+    for shapes in trial_shapes([each.shape or () for each in interface.inputs]):
+        inputs = [replace(each, shape=each.shape and x) for each, x in zip(interface.inputs, shapes, strict=True)]
+        with warnings.catch_warnings(action="ignore") if attempts else nullcontext():
+            conversion = convert(source, trial := replace(interface, inputs=inputs))
+        attempts.append((trial, conversion))
+        if conversion.mod is not None and not any(is_zero(product(shape_of(y))) for y in conversion.results):
+            return trial, conversion
+        if unsupported_ops(failures(conversion.results)) or not all(each.is_usable for each in inputs):
+            break
+    attempts[0][1].module()
+    return attempts[0]
+
+
+def _guesses(declared: Interface, taken: Interface) -> list[str]:
+    notes, pairs = [], [(old, new.shape or ()) for old, new in zip(declared.inputs, taken.inputs, strict=True)]
+    for each, shape in [pair for pair in pairs if pair[0].has_dynamic_batch][:1]:
+        notes.append(f"The batch size is unknown, so it is taken as {shape[0]}; see {each.flag}.")
+    for each, shape in [pair for pair in pairs if None in (pair[0].shape or ())[1:]][:1]:
+        notes.append(f"Input {each.name!r} has a dynamic shape, so it is taken as {format_shape(shape)}; see --shape.")
+    return notes

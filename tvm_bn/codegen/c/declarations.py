@@ -67,7 +67,8 @@ def source(signatures: Sequence[Sequence[Build]], name: str) -> str:
 
     def port(each: Port, offset: int = 0, *, dims: Sequence[str] = ()) -> str:
         shape = _array("int64_t", (size if isinstance(size, int) else -1 for size in each.shape))
-        told = [literal(each.name), literal(each.dtype), np.dtype(each.dtype).itemsize, len(each.shape), shape]
+        itemsize = f"sizeof({name}_string)" if each.dtype == "string" else np.dtype(each.dtype).itemsize
+        told = [literal(each.name), literal(each.dtype), itemsize, len(each.shape), shape]
         return _braced([_braced(told), sizes.add(each.shape, dims), offset])
 
     def signature(number: int, builds: Sequence[Build]) -> str:
@@ -77,8 +78,8 @@ def source(signatures: Sequence[Sequence[Build]], name: str) -> str:
         axes = [(size, (n, axis)) for n, x in enumerate(description.inputs) for axis, size in enumerate(x.shape)]
 
         def check(position: int, message: str) -> str:
-            compared = description.compared.get(str(position))
-            return _braced([literal(message), sizes.add(compared, dims) if compared else -1])
+            compared = description.compared.get(str(position), [])
+            return _braced([literal(message), sizes.add(compared, dims), len(compared)])
 
         def level(build: Build) -> str:
             late = _array(
@@ -87,10 +88,13 @@ def source(signatures: Sequence[Sequence[Build]], name: str) -> str:
             start = [literal(build.level.name), build.level.needs, entry_name(name, number, build.level)]
             return _braced([*start, sizes.add([build.description.arena_bytes], dims), late])
 
+        outputs = [*description.returned, *description.outputs[len(description.returned) :]]
         fields = {
             "told": _braced([literal(description.signature), len(description.given), len(description.returned)]),
             "inputs": _array("struct port", (port(each, dims=dims) for each in description.given)),
-            "outputs": _array("struct port", (port(each, dims=dims) for each in description.outputs)),
+            "outputs": _array("struct port", (port(each, dims=dims) for each in outputs)),
+            "takes_strings": int(bool(description.string_inputs)),
+            "gives_strings": int(bool(description.string_outputs)),
             "all_outputs": len(description.outputs),
             "variables": _array("int", own),
             "variable_count": len(own),

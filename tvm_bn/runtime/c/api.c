@@ -28,7 +28,7 @@ struct axis {
 
 struct check {
     const char *message;
-    int first_size; /* The first of the two dimensions that it compares, or -1. */
+    int first_size, sizes; /* Those to show after it. */
 };
 
 /* The model's code for one kind of CPU. */
@@ -52,6 +52,9 @@ struct signature {
     const struct port *inputs, *outputs;
     /* The code's last outputs are `updates`, and its last inputs are `variables`. */
     int all_outputs, variable_count, dynamic_dims, found_dims;
+    /* To the code a string is a span of a pool of bytes: its start in the high half, and its length in the low. A pool
+     * follows the caller's inputs or outputs, and that of the inputs has the last dynamic dimension. */
+    bool takes_strings, gives_strings;
     const int *variables;
     const struct update *updates;
     const struct axis *axes;
@@ -81,7 +84,7 @@ struct variable {
 
 struct model_context {
     int level;
-    struct block arena;
+    struct block arena, strings;
     /* Calls write to these in turn, so the last good results outlive a failure, and can be inputs. */
     struct result results[2][MAX_OUTPUTS + 1];
     int latest;
@@ -120,6 +123,8 @@ static model_status reserve(model_context *context, struct block *block, int64_t
     *block = (struct block){data, bytes};
     return MODEL_OK;
 }
+
+static bool is_string(const struct port *port) { return !strcmp(port->told.dtype, "string"); }
 
 /* Fills in the shape that a port has at these sizes, and gives its bytes. */
 static int64_t measure(const struct port *port, const int64_t *sizes, int64_t *shape) {
@@ -160,9 +165,10 @@ static model_status check_size(model_context *context, const char *kind, const s
                     told->name, bytes, told->dtype, given->bytes);
     if (bytes && !given->data)
         return FAIL(context, MODEL_BAD_ARGUMENT, "the data of %s '%s' is NULL", kind, told->name);
-    if ((uintptr_t)given->data % told->element_bytes)
+    size_t alignment = is_string(port) ? _Alignof(model_string) : told->element_bytes;
+    if ((uintptr_t)given->data % alignment)
         return FAIL(context, MODEL_BAD_ARGUMENT, "the data of %s '%s' is not aligned to %zu bytes", kind, told->name,
-                    told->element_bytes);
+                    alignment);
     return MODEL_OK;
 }
 
@@ -174,6 +180,8 @@ struct call {
     const model_tensor *inputs;
     struct result *results;
     int64_t sizes[MAX_DIMS + 1];
+    /* The inputs as the code takes them, apart from variables. */
+    const void *operands[MAX_INPUTS + 1];
 };
 
 /* Reads the dynamic dimensions off the inputs, and checks every input against them. */
@@ -182,11 +190,54 @@ static model_status bind_sizes(struct call *call) {
     model_status status = MODEL_OK;
     for (int n = 0; n < own->told.inputs && !status; n++)
         status = check_rank(call->context, "input", &own->inputs[n].told, &call->inputs[n]);
-    for (int n = 0; n < own->dynamic_dims && !status; n++)
+    for (int n = 0; n < own->dynamic_dims - own->takes_strings && !status; n++)
         call->sizes[n] = call->inputs[own->axes[n].input].shape[own->axes[n].number];
     for (int n = 0; n < own->told.inputs && !status; n++)
         status = check_size(call->context, "input", &own->inputs[n], &call->inputs[n], call->sizes);
     return status;
+}
+
+static size_t string_count(const struct call *call, int input) {
+    return is_string(&call->signature->inputs[input]) ? call->inputs[input].bytes / sizeof(model_string) : 0;
+}
+
+/* Fills in `operands`, copying all strings to one block: first their spans, and then their pool. */
+static model_status pack_inputs(struct call *call) {
+    const struct signature *own = call->signature;
+    size_t count = 0, bytes = 0;
+    for (int n = 0; n < own->told.inputs; n++) {
+        const model_string *each = call->operands[n] = call->inputs[n].data;
+        for (size_t left = string_count(call, n); left; left--, count++, bytes += each++->bytes)
+            if ((each->bytes && !each->data) || each->bytes > INT32_MAX - bytes)
+                return FAIL(call->context, MODEL_BAD_ARGUMENT, "input '%s' has a string that is NULL, or over 2 GiB in all",
+                            own->inputs[n].told.name);
+    }
+    if (!own->takes_strings) return MODEL_OK;
+    model_status status = reserve(call->context, &call->context->strings, (int64_t)(count * sizeof(uint64_t) + bytes));
+    if (status) return status;
+    uint64_t *span = (uint64_t *)(void *)call->context->strings.data, start = 0;
+    char *pool = (char *)(span + count);
+    for (int n = 0; n < own->told.inputs; n++) {
+        const model_string *each = call->inputs[n].data;
+        if (is_string(&own->inputs[n])) call->operands[n] = span;
+        for (size_t left = string_count(call, n); left; left--, start += each++->bytes) {
+            *span++ = start << 32 | each->bytes;
+            if (each->bytes) memcpy(pool + start, each->data, each->bytes);
+        }
+    }
+    call->operands[own->told.inputs] = pool;
+    call->sizes[own->dynamic_dims - 1] = (int64_t)bytes;
+    return MODEL_OK;
+}
+
+/* Turns spans into strings where they lie. Those are larger, so the last goes first. */
+static void unpack_strings(struct result *result, const char *pool) {
+    for (size_t n = (size_t)result->bytes / sizeof(model_string); n--;) {
+        uint64_t span;
+        memcpy(&span, result->memory.data + n * sizeof span, sizeof span);
+        model_string string = {pool + (span >> 32), span & UINT32_MAX};
+        memcpy(result->memory.data + n * sizeof string, &string, sizeof string);
+    }
 }
 
 static model_status make_room(struct call *call, int output) {
@@ -220,7 +271,7 @@ static int64_t launch(struct call *call) {
     const struct signature *own = call->signature;
     int64_t frame[MAX_INPUTS + MAX_OUTPUTS + MAX_DIMS + 3], *word = frame;
 #define PLACE(address) (*word++ = (int64_t)((uintptr_t)(address) - (uintptr_t)frame))
-    for (int n = 0; n < own->told.inputs; n++) PLACE(call->inputs[n].data);
+    for (int n = 0; n < own->told.inputs + own->takes_strings; n++) PLACE(call->operands[n]);
     for (int n = 0; n < own->variable_count; n++) PLACE(value_of(call->context, own->variables[n]));
     for (int n = 0; n < own->all_outputs; n++)
         if (!call->level->late[n]) PLACE(call->results[n].memory.data);
@@ -256,17 +307,17 @@ static model_status compute(struct call *call) {
     if (!code) return MODEL_OK;
     const struct check *failed = &own->checks[code - 1];
     say(context, "%s", failed->message);
-    if (failed->first_size >= 0)
-        say(context, ": %" PRId64 " is not %" PRId64, size_of(failed->first_size, call->sizes),
-            size_of(failed->first_size + 1, call->sizes));
+    for (int n = 0; n < failed->sizes; n++)
+        say(context, "%s%" PRId64, n ? " is not " : ": ", size_of(failed->first_size + n, call->sizes));
     return MODEL_FAILED;
 }
 
 /* Gives memory of their own to the variables that change by rows, since the code may write to them while it runs. */
 static model_status prepare_rows(struct call *call) {
-    const struct update *update = call->signature->updates;
+    const struct signature *own = call->signature;
+    const struct update *update = own->updates;
     model_status status = MODEL_OK;
-    for (int n = call->signature->told.outputs; n < call->signature->all_outputs && !status; n += 1 + update++->by_rows)
+    for (int n = own->told.outputs + own->gives_strings; n < own->all_outputs && !status; n += 1 + update++->by_rows)
         if (update->by_rows) status = assign(call->context, update->variable, value_of(call->context, update->variable));
     return status;
 }
@@ -274,7 +325,7 @@ static model_status prepare_rows(struct call *call) {
 /* Makes a call's updates. A whole value changes places with the old one. */
 static void commit(struct call *call) {
     const struct signature *own = call->signature;
-    struct result *first = call->results + own->told.outputs, *end = call->results + own->all_outputs;
+    struct result *first = call->results + own->told.outputs + own->gives_strings, *end = call->results + own->all_outputs;
     const struct update *update = own->updates;
     for (struct result *result = first; result < end; result += 1 + update++->by_rows) {
         struct variable *variable = &call->context->variables[update->variable];
@@ -300,9 +351,10 @@ model_status model_call(model_context *context, int signature, const model_tenso
     if (!outputs) return FAIL(context, MODEL_BAD_ARGUMENT, "the array of outputs is NULL");
 
     struct result *results = context->results[!context->latest];
-    struct call call = {context, own, &own->levels[context->level], inputs, results, {0}};
+    struct call call = {context, own, &own->levels[context->level], inputs, results, {0}, {0}};
     const int *late = call.level->late;
     model_status status = bind_sizes(&call);
+    if (!status) status = pack_inputs(&call);
     for (int n = 0; n < own->all_outputs && !status; n++)
         if (!late[n]) status = make_room(&call, n);
     if (!status) status = prepare_rows(&call);
@@ -310,15 +362,18 @@ model_status model_call(model_context *context, int signature, const model_tenso
     for (int n = 0; n < own->all_outputs && !status; n++) {
         if (!late[n] || (status = make_room(&call, n))) continue;
         const char *arena = context->arena.data;
-        memcpy(results[n].memory.data, arena + ((const int64_t *)(const void *)arena)[late[n]], (size_t)results[n].bytes);
+        size_t bytes = (size_t)results[n].bytes / (is_string(&own->outputs[n]) ? sizeof(model_string) / sizeof(uint64_t) : 1);
+        memcpy(results[n].memory.data, arena + ((const int64_t *)(const void *)arena)[late[n]], bytes);
     }
     if (status) return status;
 
     commit(&call);
     context->latest = !context->latest;
-    for (int n = 0; n < own->told.outputs; n++)
+    for (int n = 0; n < own->told.outputs; n++) {
+        if (is_string(&own->outputs[n])) unpack_strings(&results[n], results[own->told.outputs].memory.data);
         outputs[n] = (model_tensor){results[n].memory.data, (size_t)results[n].bytes, own->outputs[n].told.rank,
                                     results[n].shape};
+    }
     return MODEL_OK;
 }
 
@@ -372,6 +427,7 @@ void model_free(model_context *context) {
         for (int n = 0; n < MAX_OUTPUTS; n++) free(context->results[turn][n].memory.data);
     for (int n = 0; n < VARIABLES; n++) free(context->variables[n].memory.data);
     free(context->arena.data);
+    free(context->strings.data);
     free(context);
 }
 

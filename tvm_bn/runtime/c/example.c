@@ -1,4 +1,4 @@
-/* Runs the model on NumPy's files.
+/* Runs the model on NumPy's files. For strings, the files are text with one on each line.
  *
  *     cc example.c libmodel.a -lm -pthread -o example
  *     ./example IN.npy... OUT.npy...
@@ -24,9 +24,43 @@ static void describe_dtype(const model_port *port, char text[16]) {
     sprintf(text, "'%c%c%d'", port->element_bytes > 1 ? '<' : '|', kind, (int)port->element_bytes);
 }
 
-static model_tensor read_npy(const char *path, const model_port *port, int64_t shape[MAX_AXES]) {
+/* Reads the rest of a file, and closes it. */
+static char *read_rest(FILE *file, const char *path, size_t *bytes) {
+    long position = ftell(file);
+    require(position >= 0 && !fseek(file, 0, SEEK_END), path, "it is not a regular file");
+    *bytes = (size_t)(ftell(file) - position);
+    char *data = malloc(*bytes + 1);
+    require(data && !fseek(file, position, SEEK_SET) && fread(data, 1, *bytes, file) == *bytes, path,
+            "it cannot be read into memory");
+    fclose(file);
+    return data;
+}
+
+/* The lines fill the first axis. Their text follows them in the same block of memory. */
+static model_tensor read_lines(FILE *file, const char *path, const model_port *port, int64_t shape[MAX_AXES]) {
+    size_t bytes, count = 0, row = 1;
+    char *content = read_rest(file, path, &bytes);
+    if (bytes && content[bytes - 1] != '\n') content[bytes++] = '\n';
+    for (size_t n = 0; n < bytes; n++) count += content[n] == '\n';
+    model_string *lines = malloc(count * sizeof *lines + bytes + 1);
+    require(lines != NULL, path, "it cannot be read into memory");
+    char *start = memcpy(lines + count, content, bytes), *end = start + bytes;
+    free(content);
+    if (bytes >= 3 && !memcmp(start, "\357\273\277", 3)) start += 3;
+    for (size_t n = 0; n < count; n++) {
+        char *stop = memchr(start, '\n', (size_t)(end - start));
+        lines[n] = (model_string){start, (size_t)(stop - start) - (stop > start && stop[-1] == '\r')};
+        start = stop + 1;
+    }
+    for (int axis = 1; axis < port->rank; axis++) row *= (size_t)(shape[axis] = port->shape[axis] < 1 ? 1 : port->shape[axis]);
+    shape[0] = (int64_t)(count / row);
+    return (model_tensor){lines, count * sizeof *lines, port->rank, shape};
+}
+
+static model_tensor read_tensor(const char *path, const model_port *port, int64_t shape[MAX_AXES]) {
     FILE *file = fopen(path, "rb");
     require(file != NULL, path, strerror(errno));
+    if (!strcmp(port->dtype, "string")) return read_lines(file, path, port, shape);
     unsigned char start[12] = {0};
     require(fread(start, 1, 10, file) == 10 && !memcmp(start, "\223NUMPY", 6), path, "it is not a .npy file");
     require(start[6] == 1 || fread(start + 10, 1, 2, file) == 2, path, "its end is cut off");
@@ -48,32 +82,38 @@ static model_tensor read_npy(const char *path, const model_port *port, int64_t s
     }
 
     /* The library checks this length against the shape. */
-    long position = ftell(file);
-    require(position >= 0 && !fseek(file, 0, SEEK_END), path, "it is not a regular file");
-    tensor.bytes = (size_t)(ftell(file) - position);
-    void *data = malloc(tensor.bytes + 1);
-    require(data && !fseek(file, position, SEEK_SET) && fread(data, 1, tensor.bytes, file) == tensor.bytes, path,
-            "it cannot be read into memory");
-    fclose(file);
-    tensor.data = data;
+    tensor.data = read_rest(file, path, &tensor.bytes);
     return tensor;
 }
 
-static void write_npy(const char *path, const model_port *port, const model_tensor *tensor) {
-    char header[MAX_HEADER], dtype[16], draft[FILENAME_MAX];
+static int write_lines(FILE *file, const model_tensor *tensor) {
+    const model_string *lines = tensor->data;
+    for (size_t n = 0; n < tensor->bytes / sizeof *lines; n++) {
+        fwrite(lines[n].data, 1, lines[n].bytes, file);
+        fputc('\n', file);
+    }
+    return !ferror(file);
+}
+
+static int write_npy(FILE *file, const model_port *port, const model_tensor *tensor) {
+    char header[MAX_HEADER], dtype[16];
     describe_dtype(port, dtype);
     int length = sprintf(header, "{'descr': %s, 'fortran_order': False, 'shape': (", dtype);
     for (int axis = 0; axis < tensor->rank; axis++)
         length += sprintf(header + length, "%lld, ", (long long)tensor->shape[axis]);
     /* The data starts at a multiple of 64 bytes. */
     length += sprintf(header + length, ")}%*s\n", 63 - (length + 12) % 64, "");
+    fprintf(file, "\223NUMPY%c%c%c%c%s", 1, 0, length & 255, length >> 8, header);
+    return fwrite(tensor->data, 1, tensor->bytes, file) == tensor->bytes;
+}
 
-    /* An earlier result stays until the new one is whole. */
+/* An earlier result stays until the new one is whole. */
+static void write_tensor(const char *path, const model_port *port, const model_tensor *tensor) {
+    char draft[FILENAME_MAX];
     require(snprintf(draft, sizeof draft, "%s.part", path) < (int)sizeof draft, path, "the name is too long");
     FILE *file = fopen(draft, "wb");
     require(file != NULL, path, strerror(errno));
-    fprintf(file, "\223NUMPY%c%c%c%c%s", 1, 0, length & 255, length >> 8, header);
-    int is_whole = fwrite(tensor->data, 1, tensor->bytes, file) == tensor->bytes;
+    int is_whole = strcmp(port->dtype, "string") ? write_npy(file, port, tensor) : write_lines(file, tensor);
     if (fclose(file) || !is_whole || rename(draft, path)) {
         const char *problem = strerror(errno);
         remove(draft);
@@ -90,12 +130,12 @@ int main(int count, char **arguments) {
     }
     int64_t shapes[MODEL_INPUTS + 1][MAX_AXES];
     model_tensor inputs[MODEL_INPUTS + 1], outputs[MODEL_OUTPUTS + 1];
-    for (int n = 0; n < MODEL_INPUTS; n++) inputs[n] = read_npy(*++arguments, model_input(n), shapes[n]);
+    for (int n = 0; n < MODEL_INPUTS; n++) inputs[n] = read_tensor(*++arguments, model_input(n), shapes[n]);
 
     model_context *context = model_new();
     model_status status = model_run(context, inputs, outputs);
     require(status == MODEL_OK, "the model failed", model_error(context));
-    for (int n = 0; n < MODEL_OUTPUTS; n++) write_npy(*++arguments, model_output(n), &outputs[n]);
+    for (int n = 0; n < MODEL_OUTPUTS; n++) write_tensor(*++arguments, model_output(n), &outputs[n]);
 
     model_free(context);
     for (int n = 0; n < MODEL_INPUTS; n++) free((void *)inputs[n].data);

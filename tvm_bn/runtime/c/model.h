@@ -32,7 +32,8 @@ typedef enum model_status {
 /* The name, dtype and shape of an input, an output or a variable. */
 typedef struct model_port {
     const char *name;  /* In UTF-8. */
-    const char *dtype; /* As NumPy names it, such as "float32". A "bool" is one byte, 0 or 1. */
+    const char *dtype; /* As NumPy names it, such as "float32". A "bool" is one byte, 0 or 1, and a "string" is
+                        * one `model_string`. */
     size_t element_bytes;
     int rank;
     const int64_t *shape; /* -1 stands for a dynamic dimension, which may differ from call to call. */
@@ -43,6 +44,12 @@ typedef struct model_signature {
     const char *name; /* In UTF-8. Empty unless a list of signatures was exported. */
     int inputs, outputs;
 } model_signature;
+
+/* Any bytes, usually UTF-8. No zero need follow them, and none does in an output. */
+typedef struct model_string {
+    const char *data;
+    size_t bytes;
+} model_string;
 
 /* Elements in row-major order, without gaps. */
 typedef struct model_tensor {

@@ -39,6 +39,10 @@ class _Tensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_size_t), *_SHAPE)
 
 
+class _String(ctypes.Structure):
+    _fields_ = (("data", POINTER(ctypes.c_char)), ("bytes", c_size_t))
+
+
 class _Signature(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("inputs", c_int), ("outputs", c_int))
 
@@ -148,7 +152,8 @@ def _library_path() -> str:
 def _specs(port_at: Any) -> list[Spec]:
     def spec(port: _Port) -> Spec:
         shape = tuple(size if size >= 0 else None for size in port.shape[: port.rank])
-        return Spec(port.name.decode(), shape, np.dtype(port.dtype.decode().replace("bfloat16", "uint16")))
+        dtype = port.dtype.decode().replace("bfloat16", "uint16").replace("string", "object")
+        return Spec(port.name.decode(), shape, np.dtype(dtype))
 
     return list(map(spec, _listed(port_at)))
 
@@ -158,11 +163,20 @@ def _listed(pointer_at: Any) -> Iterator[Any]:
 
 
 def _tensor(x: np.ndarray) -> _Tensor:
-    return _Tensor(x.ctypes.data, x.nbytes, x.ndim, (c_int64 * x.ndim)(*x.shape))
+    shape = (c_int64 * x.ndim)(*x.shape)
+    if x.dtype != object:
+        return _Tensor(x.ctypes.data, x.nbytes, x.ndim, shape)
+    strings = (_String * x.size)(*(_String(ctypes.cast(each, POINTER(ctypes.c_char)), len(each)) for each in x.flat))
+    return _Tensor(ctypes.cast(strings, c_void_p), ctypes.sizeof(strings), x.ndim, shape)
 
 
 def _conformed(value: Any, spec: Spec) -> np.ndarray:
     """Cast floats to other floats, and integers to any type that holds them."""
+    if spec.dtype == object:
+        array = np.asarray(value, object)
+        if not all(isinstance(each, (str, bytes)) for each in array.flat):
+            raise Error(f"input {spec.name!r} must hold str or bytes")
+        return np.array([x.encode() if isinstance(x, str) else x for x in array.flat], object).reshape(array.shape)
     array = np.asarray(value)
     if array.dtype.name == "bfloat16":
         array = array.view(np.uint16) if spec.dtype == np.uint16 else array.astype(np.float32)
@@ -174,5 +188,9 @@ def _conformed(value: Any, spec: Spec) -> np.ndarray:
 
 def _copied(tensor: _Tensor, spec: Spec) -> np.ndarray:
     array = np.empty(tensor.shape[: tensor.rank], spec.dtype)
-    ctypes.memmove(array.ctypes.data, tensor.data, tensor.bytes)
+    if spec.dtype == object:
+        strings = ctypes.cast(tensor.data, POINTER(_String))[: array.size]
+        array.reshape(-1)[:] = [each.data[: each.bytes] for each in strings]
+    else:
+        ctypes.memmove(array.ctypes.data, tensor.data, tensor.bytes)
     return array

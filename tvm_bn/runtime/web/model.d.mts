@@ -6,6 +6,9 @@ export interface Tensor<Data> {
   data: Data;
 }
 
+/** A string of an output comes as bytes only if it is not valid UTF-8. */
+export type Strings = (string | Uint8Array)[];
+
 /** A bare array will do wherever its length settles the shape. */
 export type Input<Data> = Data | { readonly shape: readonly number[]; readonly data: Data };
 

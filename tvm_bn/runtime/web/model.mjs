@@ -4,7 +4,7 @@
 // From the table on it is the frame of one call, and every call reuses it.
 
 const FORMAT = "tvm_bn.wasm";
-const FORMAT_VERSION = 3;
+const FORMAT_VERSION = 4;
 const MAX_MEMORY_BYTES = 2 ** 31;
 const PAGE_BYTES = 65536;
 const ALIGNMENT = 64;
@@ -205,8 +205,13 @@ function inOrder(ports, given) {
 
 function asTensor(port, value) {
   const { shape, data } = value?.data === undefined ? { data: value } : value;
-  // Canvas pixels come clamped.
-  if (!ArrayBuffer.isView(data) || typeName(data).replace("Clamped", "") !== port.array) {
+  if (port.dtype === "string") {
+    if (typeof data === "string") return asTensor(port, { shape, data: [data] });
+    if (!Array.isArray(data) || !Array.from(data).every((each) => ["String", "Uint8Array"].includes(typeName(each)))) {
+      throw new TypeError(`input ${quoted(port.name)} must be a flat array, each of whose elements is a string or a Uint8Array`);
+    }
+    // Canvas pixels come clamped.
+  } else if (!ArrayBuffer.isView(data) || typeName(data).replace("Clamped", "") !== port.array) {
     throw new TypeError(`input ${quoted(port.name)} (${port.dtype}) must be ${port.array}, but is ${typeName(data)}`);
   }
   if (shape !== undefined && !(Array.isArray(shape) && shape.every((size) => Number.isInteger(size) && size >= 0))) {
@@ -238,6 +243,31 @@ function checkShape(name, expected, { shape, data }) {
   if (shape && String(shape) !== String(expected)) refuse(`has ${formatShape(shape)}`);
   if (expected.includes(NaN)) refuse(`its ${data.length} elements do not settle that; check them, or give a shape`);
   if (data.length !== product(expected)) refuse(`has ${data.length} elements instead of ${product(expected)}`);
+}
+
+// Strings: to the code each is a span of a pool of bytes, with its start in the high half and its length in the low
+
+/** Replaces the strings at these positions by their spans, and appends their pool. */
+function packStrings(tensors, positions) {
+  const [encoder, parts] = [new TextEncoder(), []];
+  let size = 0;
+  function span(string) {
+    parts.push([typeof string === "string" ? encoder.encode(string) : string, size]);
+    const [bytes, start] = parts.at(-1);
+    size += bytes.length;
+    return (BigInt(start) << 32n) + BigInt(bytes.length);
+  }
+  for (const n of positions) tensors[n] = { ...tensors[n], data: BigInt64Array.from(tensors[n].data, span) };
+  const pool = new Uint8Array(size);
+  for (const [bytes, start] of parts) pool.set(bytes, start);
+  tensors.push({ data: pool });
+}
+
+function unpackString(pool, span) {
+  const [start, length] = [Number(span >> 32n), Number(span & 0xffffffffn)];
+  const bytes = pool.slice(start, start + length);
+  const text = new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+  return text.includes("\ufffd") && String(new TextEncoder().encode(text)) !== String(bytes) ? bytes : text;
 }
 
 // The model
@@ -297,8 +327,14 @@ function createSignature(manifest, { run, memory }, { weights, frame }, state) {
   let layout = null;
   // The last inputs are variables, and the last outputs are their changes: whole values, or indices and rows.
   const variables = variablesOf(manifest);
-  const given = manifest.inputs.length - variables.length;
-  const returned = manifest.updates.reduce((count, [, byRows]) => count - 1 - byRows, manifest.outputs.length);
+  const { stringInputs = [], stringOutputs = [] } = manifest;
+  const changed = manifest.updates.reduce((count, [, byRows]) => count + 1 + byRows, 0);
+  const seen = (ports, hidden, strings) =>
+    ports
+      .slice(0, ports.length - hidden - (strings.length > 0))
+      .map((port, n) => (strings.includes(n) ? { ...port, dtype: "string" } : port));
+  const given = seen(manifest.inputs, variables.length, stringInputs);
+  const returned = seen(manifest.outputs, changed, stringOutputs);
   let heapBytes = FIRST_HEAP_BYTES;
 
   function call(tensors) {
@@ -319,16 +355,22 @@ function createSignature(manifest, { run, memory }, { weights, frame }, state) {
   }
 
   return Object.freeze({
-    inputs: manifest.inputs.slice(0, given).map(spec),
-    outputs: manifest.outputs.slice(0, returned).map(spec),
+    inputs: given.map(spec),
+    outputs: returned.map(spec),
     run(inputs = {}) {
-      const outputs = call([...inOrder(manifest.inputs.slice(0, given), inputs), ...variables.map(state.operand)]);
-      const changes = outputs.splice(returned);
+      const tensors = inOrder(given, inputs);
+      if (stringInputs.length) packStrings(tensors, stringInputs);
+      const outputs = call([...tensors, ...variables.map(state.operand)]);
+      const changes = outputs.splice(outputs.length - changed);
+      const [pool] = outputs.splice(returned.length);
       for (const [n, byRows] of manifest.updates) {
         if (byRows) state.writeRows(variables[n].name, changes.shift(), changes.shift());
         else state.write(variables[n].name, changes.shift());
       }
-      return outputs.map(({ shape, data }) => ({ shape: [...shape], data: data.slice() }));
+      return outputs.map(({ shape, data }, n) => ({
+        shape: [...shape],
+        data: stringOutputs.includes(n) ? Array.from(data, (span) => unpackString(pool.data, span)) : data.slice(),
+      }));
     },
   });
 }

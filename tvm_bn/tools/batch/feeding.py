@@ -17,6 +17,7 @@ from ...frontend import importers
 from ...frontend.convert import convert
 from ...frontend.graph.interface import Input, Interface, find, input_names, resolve
 from ...frontend.graph.source import Source
+from ...frontend.graph.tf_example import features
 from ...ir.operators import UNREAD_STATE
 from ...runtime import host
 from ...runtime.model import Model
@@ -38,12 +39,17 @@ def fit(
         needed = resolve(source, shape, outputs, constants).inputs
         inputs = shared(inputs, [each.name for each in needed if each.required])
     columns = open_columns({} if inputs is None else inputs)
-    shapes = {name: column.shape for name, column in columns.items() if isinstance(column, Array)}
+    shapes: dict[str, Any] = {name: column.shape for name, column in columns.items() if isinstance(column, Array)}
+    # Arrays of records ask for the parser to be compiled too.
+    records, names = {each.records for each in features(source.graph).values()}, input_names(source)
+    shapes = {
+        x: (None,) if len(size) == 1 and find(source, x, names) in records else size for x, size in shapes.items()
+    }
     interface = resolve(source, shapes | dict(shape or {}), outputs, constants)
 
     def takers(name: str) -> list[Input]:
         """Return the input of this name, or for the placeholder of a parser, all of its features."""
-        ref = find(source, name, input_names(source))
+        ref = find(source, name, names)
         parsed = [each for each in interface.inputs if each.feature and each.feature.records == ref]
         if parsed and name in shapes:
             raise Error(f"{name!r} takes a TFRecord file; arrays go to its features, {_names(parsed)}")

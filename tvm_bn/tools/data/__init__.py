@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ...base.arrays import STRING, numpy_dtype
 from ...base.errors import Error, cause, format_shape, listing
 from ...base.files import PathLike, local_path, replacing
 from ...runtime.ports import canonical
@@ -37,7 +38,7 @@ _ZIP_ENTRY_MAGIC = b"PK\x01\x02"
 
 
 def read_batches(model: Model, inputs: Inputs, batch_size: int | None = None) -> Iterator[Batch]:
-    """Read arrays, `.npy`, `.npz` or TFRecord files, as dicts for `model.run`. The last batch may be short.
+    """Read arrays, `.npy`, `.npz`, `.txt` or TFRecord files, as dicts for `model.run`. The last batch may be short.
 
     Without `batch_size` all data is one batch, except that records come in the model's own size if that is fixed.
     """
@@ -184,8 +185,10 @@ def _header(file: IO[bytes], file_bytes: int) -> tuple[tuple[int, ...], bool, np
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, column_major, dtype = read(file)
-    if dtype.kind not in "biuf":
-        raise ValueError(f"it holds {'Python objects' if dtype.hasobject else dtype.name}, rather than real numbers")
+    if dtype.kind not in "biufSU":
+        raise ValueError(
+            f"it holds {'Python objects' if dtype.hasobject else dtype.name}, rather than real numbers or text"
+        )
     if (needed := math.prod(shape) * dtype.itemsize) != (found := file_bytes - file.tell()):
         raise ValueError(
             f"its header promises {dtype.name}{format_shape(shape)} in {needed:,} bytes, but {found:,} follow"
@@ -195,23 +198,52 @@ def _header(file: IO[bytes], file_bytes: int) -> tuple[tuple[int, ...], bool, np
 
 @dataclass(frozen=True)
 class Records:
-    """TFRecord files. Unlike an array they have no shape, so the input that takes them gives it."""
+    """TFRecord files, or text files with a record on each line. The input that takes them gives their shape."""
 
     paths: Sequence[Path]
     key: str | None
 
     def pieces(self, spec: Spec, size: int | None) -> Iterator[np.ndarray]:
+        is_text = [path.suffix.lower() == ".txt" for path in self.paths]
+        if any(is_text) and (not all(is_text) or self.key or numpy_dtype(spec.dtype) != STRING):
+            raise Error(f"text files have only lines, so {self.paths[0]} cannot serve input {spec.name!r}")
+        if all(is_text):
+            return self._strings((line for path in self.paths for line in _lines(path)), spec, size)
         from ...frontend import records
 
+        if numpy_dtype(spec.dtype) == STRING and not self.key:
+            return self._strings(records.serialized(self.paths), spec, size)
         feature = getattr(spec, "feature", None)
-        is_bare = feature is not None and feature.lone and feature.keeps_rank
+        is_bare = feature.lone and feature.keeps_rank if feature else _is_one_string(spec)
         shape = spec.shape if is_bare else spec.shape[1:] if spec.shape else None
         if shape is None or None in shape:
             raise Error(f"to read records, input {spec.name!r} needs a batch axis and fixed other sizes; add --shape")
         key, default = (feature.key, feature.default) if feature else (spec.name, None)
         sizes = tuple(each for each in shape if each is not None)
-        field = records.Field(self.key or key, sizes, np.dtype(spec.dtype), default, not (self.key or feature))
+        field = records.Field(self.key or key, sizes, numpy_dtype(spec.dtype), default, not (self.key or feature))
         return (batch[0, ...] if is_bare else batch for batch in records.batches(self.paths, field, size))
+
+    def _strings(self, strings: Iterator[bytes], spec: Spec, size: int | None) -> Iterator[np.ndarray]:
+        """Give each example one whole record."""
+        if spec.shape is None or any(each not in (1, None) for each in spec.shape[1:]):
+            raise Error(f"each record is one string, so input {spec.name!r} needs a shape such as (?,) or (?, 1)")
+        if not (batch := list(itertools.islice(strings, size))):
+            raise Error(f"{listing(map(str, self.paths), 3)}: there is no record for input {spec.name!r}")
+        while batch:
+            yield np.array(batch, object).reshape([-1, *[1] * len(spec.shape)][: len(spec.shape)])
+            batch = list(itertools.islice(strings, size))
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from (line.removesuffix("\n").encode() for line in file)
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot read {path} as text in UTF-8: {cause(error)}") from error
+
+
+def _is_one_string(spec: Spec) -> bool:
+    return spec.shape == () and numpy_dtype(spec.dtype) == STRING
 
 
 Column: TypeAlias = Array | Records
@@ -225,8 +257,8 @@ class Dataset:
 
     @property
     def one_by_one(self) -> bool:
-        """Tell whether the graph parses a single record, rather than a batch."""
-        return any(feature.lone for spec in self._recorded if (feature := getattr(spec, "feature", None)))
+        """Tell whether the graph takes a single record, rather than a batch."""
+        return any(x.lone if (x := getattr(spec, "feature", None)) else _is_one_string(spec) for spec in self._recorded)
 
     def is_split(self, size: int | None) -> bool:
         """Tell whether the batch size is that of the pieces read, rather than that of the caller's arrays."""
@@ -283,7 +315,11 @@ def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def storable(array: np.ndarray) -> np.ndarray:
-    """Widen bfloat16 to float32, since NumPy's files have no bfloat16."""
+    """Widen bfloat16 to float32, which NumPy's files lack, and give strings one width, so that they need no pickle."""
+    if array.dtype == STRING:
+        if any(each.endswith(b"\0") for each in array.flat):
+            raise Error("a string of an output ends in a zero byte, which a .npz file would lose")
+        return array.astype("S")
     return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 

@@ -40,7 +40,7 @@ class Shard:
                 continue
             for piece in map(np.asarray, column.pieces(self.batch_size) if column.shape else [column.whole()]):
                 digest.update(repr((spec.name, piece.dtype.str, piece.shape)).encode())
-                digest.update(piece.tobytes())
+                digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
         return digest.hexdigest()
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ...base.arrays import is_float
+from ...base.arrays import STRING, is_float
 
 # The error allowed, as a fraction of the largest magnitude in an element's channel. Other dtypes must be equal.
 TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
@@ -47,6 +47,8 @@ def compare(name: str, actual: np.ndarray, expected: np.ndarray, bound: np.ndarr
 
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    if expected.dtype == STRING:
+        return np.where(actual == expected, 0, np.inf)
     # Only the widest float holds every 64-bit integer.
     a, b = (x.astype(np.longdouble if x.itemsize == 8 else np.float64) for x in (actual, expected))
     with np.errstate(invalid="ignore"):
@@ -84,6 +86,8 @@ def _epsilon(dtype: np.dtype | str) -> float:
 
 
 def _doubt(expected: np.ndarray, bounds: np.ndarray) -> str | None:
+    if expected.dtype == STRING:
+        return None if any(expected.flat) else "is only empty strings"
     values = expected.astype(np.float64)
     if count := np.isnan(values).sum():
         return f"is NaN in {count:,} of its {values.size:,} elements, where only that is compared"

@@ -13,6 +13,7 @@ from ...frontend.graph.index import CONTROL, Ref
 from ...frontend.graph.interface import Interface
 from ...frontend.graph.quiet import tf
 from ...frontend.graph.source import Adapted, Lite, Live, Saved, Source
+from ...frontend.graph.tables import TABLES, table_name
 from . import litert
 from .file_access import Step, require_confined
 from .oracle import Form, Oracle, Request, Run
@@ -65,6 +66,8 @@ def _forms(source: Source, request: Request, updates: Sequence[Ref], folders: Se
     else:
         require_confined(graph_def, [request.step], folders)
         yield from request.forms(graph_def)
+        if source.tables.known:
+            yield from _as_we_read_it(source, request, graph_def, "its tables hold what tvm_bn read")
 
 
 def _loading(saved: Saved) -> Iterator[Step]:
@@ -118,9 +121,12 @@ def _as_we_read_it(source: Source, request: Request, graph_def: Any, change: str
                 is_resource = variable.dtype == tf.resource
                 assign = tf.raw_ops.AssignVariableOp if is_resource else tf.raw_ops.Assign
                 assignments.append(assign(**{"resource" if is_resource else "ref": variable}, value=value))
+            elif node.type in TABLES and (entries := source.tables.known.get(table_name(node.node_def))):
+                fill = tf.raw_ops.LookupTableImportV2 if node.type.endswith("V2") else tf.raw_ops.LookupTableImport
+                assignments.append(fill(table_handle=node.outputs[0], keys=entries.keys, values=entries.values))
         session.run(assignments, values)
 
-    for start, changes in request.adapted(graph_def, restore if source.variables else None):
+    for start, changes in request.adapted(graph_def, restore if source.variables or source.tables.known else None):
         yield Form(start, [change, *changes])
 
 

@@ -40,7 +40,7 @@ class Oracle(ExitStack):
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         if self._run is not None:
             with _as_refusal(self.name):
-                return list(map(np.asarray, self._run(*inputs, *self._pinned)))
+                return list(map(_as_array, self._run(*inputs, *self._pinned)))
         refusals = []
         for form in self._forms:
             try:
@@ -65,6 +65,12 @@ class Oracle(ExitStack):
             return median_seconds(lambda: self(*inputs))
         with _as_refusal(self.name):
             return float(measure(*inputs, *self._pinned))
+
+
+def _as_array(result: Any) -> np.ndarray:
+    """Convert a result. A lone string comes as `bytes`, from which NumPy would cut trailing zeros."""
+    result = result.numpy() if hasattr(result, "numpy") else result
+    return np.asarray(result, object if isinstance(result, bytes) else None)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Kernels on strings, as hand-written loops."""
