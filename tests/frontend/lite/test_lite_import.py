@@ -338,3 +338,25 @@ def test_keras_applications(name, mode, tmp_path):
     content = in_mode(tf.lite.TFLiteConverter.from_keras_model(model), mode, [[image[None]] for image in images])
     (path := tmp_path / "m.tflite").write_bytes(content)
     assert_checks(path, inputs=None if "int" in mode else {tvm_bn.inspect(path).inputs[0].name: images[:1]})
+
+
+@pytest.mark.parametrize(("padding", "shape"), [(1, (1, 12, 4, 5)), (2, (1, 13, 6, 5))], ids=["same", "valid"])
+def test_mediapipes_transposed_convolution(tmp_path, padding, shape):
+    file, options = Written(), np.int32([padding, 1, 2]).view("uint8")
+    operands = [file.input((1, 6, 4, 8)), file.weights(5, 3, 3, 8), file.weights(5)]
+    file.apply("Convolution2DTransposeBias", operands, [file.tensor(shape)], customOptions=options)
+    assert tvm_bn.check(file.save(tmp_path / "model.tflite")).ok
+
+
+def test_mediapipes_unpooling_puts_each_maximum_back(tmp_path):
+    file, options = Written(), np.int32([1, 2, 3, 2, 3, 0, 0, 0, 0, 0]).view("uint8")
+    pooled = [file.tensor((1, 2, 2, 8)) for _ in range(2)]
+    file.apply("MaxPoolingWithArgmax2D", [file.input((1, 6, 4, 8))], pooled, customOptions=options)
+    file.apply("MaxUnpooling2D", pooled, [file.tensor((1, 6, 4, 8))], customOptions=options)
+    x = np.random.default_rng(0).standard_normal((1, 6, 4, 8), "float32")
+    largest, at = (each.numpy() for each in tf.nn.max_pool_with_argmax(x, (3, 2), (3, 2), "VALID"))
+    values, positions, y = tvm_bn.compile(path := file.save(tmp_path / "model.tflite"))(x)
+    np.testing.assert_array_equal(values, largest)
+    np.testing.assert_array_equal(positions.astype(int), at // 32 % 3 * 2 + at // 8 % 2)
+    np.testing.assert_array_equal(y, np.where(np.isin(np.arange(x.size).reshape(x.shape), at), x, 0))
+    assert "TensorFlow ran" in repr(tvm_bn.check(path))

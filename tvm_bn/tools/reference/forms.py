@@ -1,5 +1,6 @@
 """List the forms in which TensorFlow can run a user's model, starting with those that rely least on our importer."""
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,11 @@ def oracle_for(
     fed = {each.ref: x for each, x in zip(interface.inputs, feeds, strict=True)} | interface.constants
     request = Request(fed, [ref for _, ref in interface.outputs], in_training, optimized)
     if isinstance(source.origin, Lite):
-        return Oracle(litert.forms(source.origin, request, kernels), interface.constants.values(), litert.NAME)
+        forms = litert.forms(source.origin, request, kernels)
+        if b"MaxUnpooling2D" in source.origin.content:
+            change = "LiteRT lacks MediaPipe's operators, so TensorFlow ran tvm_bn's translation of the file"
+            forms = itertools.chain(forms, _as_we_read_it(source, request, source.graph_def, change))
+        return Oracle(forms, interface.constants.values(), litert.NAME)
     return Oracle(_forms(source, request, updates, folders), interface.constants.values())
 
 
