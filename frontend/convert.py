@@ -1,5 +1,6 @@
 """Convert a model's graph, as far as that is possible, to a Relax module."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from ..ir.dataflow import count_uses, tidy
 from ..ir.folding import Evaluator, constant
 from ..ir.operators import INITIAL_STATE, OUTPUT_NAMES, STRINGS, UNREAD_STATE, tensor_type
 from ..sizes.symbolic import Extent, Shape, dynamic_dim
+from ..sizes.symbolic import variables as dimensions
 from . import remedies
 from .emit import strings
 from .emit.builder import Builder, current
@@ -41,6 +43,7 @@ class Conversion:
     # Pairs of dimensions that are checked for equality on every call.
     equalities: list[tuple[Extent, Extent]]
     evaluator: Evaluator
+    broadcasts: set[Var] | None
     has_data_dependent_shapes: bool = False
 
     @property
@@ -85,13 +88,19 @@ def _to_fixed_point(source: Source, interface: Interface, sizes: InputSizes) -> 
 
     A variable is a constant until an update to it is met. In the next round reading it fails, which shows whether an
     output depends on it, and after that it is kept. Each round can reveal more updates and reads. Dynamic dimensions
-    that prove equal are merged too, which saves checks and copies.
+    that prove equal are merged too, which saves checks and copies. So are those that meet in a broadcast, if the model
+    fails without that, or needs one of them to equal another size.
     """
     state: dict[str, str] = {}
     kept, is_read, graphs = dict(interface.variables), bool(interface.variables), dict[Graph, int]()
     while True:
         conversion = _convert(source, interface, sizes, state, VariableState(kept), graphs)
-        context = conversion.scope.context
+        context, compared = conversion.scope.context, dimensions(*itertools.chain(*conversion.equalities))
+        if conversion.broadcasts and (
+            conversion.broadcasts.intersection(compared) or (conversion.mod is None and not context.updates)
+        ):
+            sizes.may_broadcast = False
+            continue
         names = (context.handles.get(each) for each in origins(failures(conversion.results)))
         wanted = [name for name in names if name in context.stored]
         is_read |= any(not name.startswith(ENTROPY) for name in wanted)
@@ -140,7 +149,7 @@ def _convert(
         source, f". Some dimensions are dynamic; to fix them, add {flags}", state, variables, graphs=graphs
     )
     carried = list(variables.parameters.values())
-    builder, scope = Builder(declared()), Scope(context, source.graph, bound)
+    builder, scope = Builder(declared(), sizes.may_broadcast), Scope(context, source.graph, bound)
     with builder.block() as blocks:
         values = _call(scope, [ref for _, ref in interface.outputs])
         results = [_result(name, value) for (name, _), value in zip(interface.outputs, values, strict=True)]
@@ -150,7 +159,9 @@ def _convert(
     if failures(results):
         results = [_with_doubts(each, interface) for each in results]
         required = [each for each in interface.inputs if each.required]
-        return Conversion(interface, required, results, scope, None, builder.equalities, builder.evaluator)
+        return Conversion(
+            interface, required, results, scope, None, builder.equalities, builder.evaluator, builder.broadcasts
+        )
 
     fields = [*results, *[written] * bool(texts), *variables.values.values()]
     body = builder.blocks.normalize(relax.SeqExpr(blocks, fields[0] if len(fields) == 1 else relax.Tuple(fields)))
@@ -174,6 +185,7 @@ def _convert(
         mod,
         builder.equalities,
         builder.evaluator,
+        builder.broadcasts,
         builder.has_data_dependent_shapes,
     )
 

@@ -3,16 +3,28 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tvm import te
-from tvm.ir import Expr
+from tvm import te, tirx
+from tvm.ir import Expr, Var
 
 from ...base.errors import format_shape
 from ...ir import operators
 from ...schedules.math import elementwise
 from ...schedules.tensor import indexing
-from ...sizes.symbolic import Extent, Shape, at_least, at_most, index, is_one, is_static, is_usually_one, is_zero, same
-from .builder import Tensor, emit, emit_te, like, rank, shape
-from .checks import require_equal, with_shape
+from ...sizes.symbolic import (
+    Extent,
+    Shape,
+    at_least,
+    at_most,
+    index,
+    is_one,
+    is_static,
+    is_usually_one,
+    is_zero,
+    same,
+    variables,
+)
+from .builder import Tensor, current, emit, emit_te, like, rank, shape
+from .checks import compare, require_equal, with_shape
 
 
 def pointwise(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
@@ -37,18 +49,35 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             if is_one(result[axis]):
                 result[axis] = size
             elif not is_one(size) and not is_zero(size - result[axis]):
-                is_better = is_usually_one(result[axis]) or is_static(size)
-                own, result[axis] = (result[axis], size) if is_better else (size, result[axis])
+                pair = result[axis], size
+                result[axis] = _broadcast_size(*pair)
                 message = f"shapes {' and '.join(map(format_shape, shapes))} do not broadcast"
-                require_broadcast((own,), (result[axis],), message)
+                require_broadcast(pair, (result[axis],) * 2, message)
     return tuple(result)
+
+
+def _broadcast_size(first: Extent, second: Extent) -> Extent:
+    """Return the larger of two dimensions that either may be 1. Of two that were computed, take the first."""
+    builder = current()
+    if builder.broadcasts is not None and builder.depth == 1 and _is_given(first) and _is_given(second):
+        return at_least(first, second)
+    return second if is_usually_one(first) or is_static(second) else first
+
+
+def _is_given(size: Extent) -> bool:
+    return isinstance(size, Var) or (isinstance(size, tirx.Max) and _is_given(size.a) and _is_given(size.b))
 
 
 def require_broadcast(own: Shape, sizes: Shape, message: str) -> None:
     """Check that `own` broadcasts to `sizes`. A dimension like that of `x[:1]` may be 0 where the other is too."""
     for a, b in zip(own, sizes, strict=True):
-        if not is_one(a) and not is_zero(a - b):
+        if is_one(a) or is_zero(a - b):
+            continue
+        if (broadcasts := current().broadcasts) is None or is_usually_one(a) or is_static(a):
             require_equal([a], [at_most(at_least(a, b), 1) if is_usually_one(a) else b], message)
+        else:
+            broadcasts.update(variables(a, b))
+            compare(a, 1 + (b - 1) * at_most(at_least(a - 1, 1 - a), 1), message, equal=True, shown=2)
 
 
 def broadcastable(*operands: Tensor) -> list[Tensor]:
@@ -69,4 +98,6 @@ def aligned(x: Tensor, sizes: Sequence[Extent]) -> Tensor:
         # Padded rather than copied, since `x` may be empty.
         definition = partial(indexing.embedded, starts=[index(0)] * rank(x), steps=[1] * rank(x))
         x = emit_te(definition, x, like(x, 0), list(map(index, padded)), name="copy")
-    return with_shape(x, with_units(sizes))
+    if current().broadcasts is None or same(shape(x), sizes := with_units(sizes)):
+        return with_shape(x, with_units(sizes))
+    return emit_te(indexing.stretched, x, list(map(index, sizes)), name="copy")

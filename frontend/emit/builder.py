@@ -26,7 +26,7 @@ DATA_DEPENDENT_ESTIMATE = (16, 128)
 
 
 class Builder:
-    def __init__(self, parameters: Sequence[Var]) -> None:
+    def __init__(self, parameters: Sequence[Var], may_broadcast: bool) -> None:
         self.blocks = relax.BlockBuilder()
         self.blocks.begin_scope(list(parameters))
         self.evaluator = Evaluator(self.blocks.lookup_binding)
@@ -39,6 +39,8 @@ class Builder:
         self.has_data_dependent_shapes = False
         # Pairs of dimensions that are checked for equality on every call.
         self.equalities: list[tuple[Extent, Extent]] = []
+        # The dynamic dimensions that broadcast if they prove to be 1, or `None` if they must be equal instead.
+        self.broadcasts: set[Var] | None = set() if may_broadcast else None
         self.depth, self._numbers = 0, itertools.count(1)
         # The shape checks and dimensions that this block and the enclosing ones have emitted already.
         self.settled: dict[Any, Any] = {}

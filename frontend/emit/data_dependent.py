@@ -81,25 +81,32 @@ def emit_streams(
     inputs: Sequence[Tensor],
     *results: tuple[Extent | None, str],
     streams: Sequence[int] = (),
+    room: Extent | None = None,
     attributes: Any = OPAQUE,
 ) -> list[Tensor]:
-    """Emit a kernel from vectors to vectors of these lengths and dtypes. Those without a length are counted first.
+    """Emit a kernel from vectors to vectors of these lengths and dtypes. Those without a length are streams.
 
-    They are streams, as are those at the positions `streams`. Streams that are listed there have one length.
+    The kernel runs once to count them, unless `room` bounds their lengths. The results at the positions `streams` are
+    streams too, and have one length.
     """
     unknown = [n for n, (length, _) in enumerate(results) if length is None]
-    lengths, dtypes = [0 if length is None else length for length, _ in results], [each for _, each in results]
-    define = partial(with_streams, write=write, dtypes=dtypes, streams=[*{*unknown, *streams}])
+    lengths, growing = (
+        [(0 if room is None else room) if n is None else n for n, _ in results],
+        sorted({*unknown, *streams}),
+    )
+    define = partial(with_streams, write=write, dtypes=[each for _, each in results], streams=growing)
     operands, name = list(map(flat, inputs)), getattr(write, "func", write).__name__
 
-    def launch(counts: bool) -> list[Tensor]:
+    def launch(writes: bool) -> list[Tensor]:
         sizes = list(map(index, lengths))
-        return emit_loops(partial(define, counts=counts), operands, sizes, name=name, attributes=attributes)
+        return emit_loops(partial(define, writes=writes), operands, sizes, name=name, attributes=attributes)
 
-    counted = launch(counts=True) if unknown else []
+    first = launch(writes=not unknown or room is not None)
     for n in unknown:
-        lengths[n] = size_from(counted[streams[0] if n in streams else n])
-    return launch(counts=False)
+        lengths[n] = size_from(first[len(results) + growing.index(streams[0] if n in streams else n)])
+    if unknown and room is None:
+        return launch(writes=True)[: len(results)]
+    return list(map(first_rows, first, lengths))
 
 
 def require_none(mask: Tensor, message: str) -> None:

@@ -16,6 +16,8 @@ TEXT_BYTES = (256, 4096)
 
 class InputSizes:
     def __init__(self, inputs: Sequence[Input]) -> None:
+        # Whether two dimensions that meet in a broadcast stay apart, so that either may be 1.
+        self.may_broadcast = True
         self._names = Counter[str]()
         self._shapes = {
             each: tuple(self._new(axis, each.shape) if size is None else size for axis, size in enumerate(each.shape))

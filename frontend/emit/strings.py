@@ -15,7 +15,7 @@ from ...schedules.text import spans as text_spans
 from ...sizes.symbolic import Extent, is_zero, product
 from .builder import Tensor, current, emit, from_sizes, like, number, rank, shape
 from .checks import require_natural
-from .data_dependent import emit_streams, flat
+from .data_dependent import emit_streams, flat, size_from
 from .tensors import concat, reshape
 from .values import Strings
 
@@ -49,16 +49,26 @@ def lengths(x: Strings) -> Tensor:
     return emit(relax.op.bitwise_and(x.spans, like(x.spans, (1 << LENGTH_BITS) - 1)))
 
 
-def emit_text(write: Writer, inputs: Sequence[Strings | Tensor], *results: tuple[Extent | None, str]) -> list[Tensor]:
+def total_length(x: Strings, each: int = 0) -> Extent:
+    """Return the number of bytes in all strings, with so many more for `each`."""
+    return size_from(relax.op.sum(lengths(x) + like(x.spans, each)))
+
+
+def emit_text(
+    write: Writer, inputs: Sequence[Strings | Tensor], *results: tuple[Extent | None, str], room: Extent | None = None
+) -> list[Tensor]:
     """Do as `emit_streams`, passing the spans and the pool of any strings among the inputs."""
     operands = [part for x in inputs for part in ((x.spans, x.pool) if isinstance(x, Strings) else (x,))]
-    return emit_streams(write, operands, *results, attributes=OPAQUE | {ON_STRINGS: True})
+    return emit_streams(write, operands, *results, room=room, attributes=OPAQUE | {ON_STRINGS: True})
 
 
-def rewritten(edit: Callable[..., None], x: Strings, *tables: Tensor, scratch: int = 0) -> Strings:
+def rewritten(
+    edit: Callable[..., None], x: Strings, *tables: Tensor, scratch: int = 0, may_grow: bool = True
+) -> Strings:
     """Replace each string by what `edit(text, out, *tables)` appends. Any int64 `scratch` follows the tables."""
     results = [*[(scratch, "int64")] * bool(scratch), (count(x), "int64"), (None, "uint8")]
-    *_, spans, pool = emit_text(text_spans.rewriting(edit), [x, *tables], *results)
+    room = None if may_grow else total_length(x)
+    *_, spans, pool = emit_text(text_spans.rewriting(edit), [x, *tables], *results, room=room)
     return Strings(reshape(spans, shape(x.spans)), pool)
 
 

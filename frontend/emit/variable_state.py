@@ -61,5 +61,9 @@ class VariableState:
             return inputs
         first, *others = inputs
         if op not in _TAKE_REFERENCE:
-            first = self.read(first) if op.startswith(("ReadVariable", "ResourceGather")) else self.dereferenced(first)
+            first = (
+                self.read(first)
+                if op.startswith(("ReadVariable", "ResourceGather", "VariableShape"))
+                else self.dereferenced(first)
+            )
         return [first, *map(self.dereferenced, others)]

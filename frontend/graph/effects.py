@@ -10,10 +10,7 @@ from .schema import NodeDef
 ASSIGNMENTS = ("Assign", "AssignAdd", "AssignSub", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _UPDATE = re.compile(r"(Resource)?((Sparse)?Apply[A-Z]|Scatter(Nd)?(?!Nd$)[A-Z]|StridedSliceAssign)|RngReadAndSkip")
 # Any other op that is handed a variable itself, and that we do not know, is taken to write it.
-_READERS = (
-    *("DisableCopyOnRead", "IsVariableInitialized", "ResourceGatherNd"),
-    *("VarIsInitializedOp", "VariableShape", "_ReadVariablesOp"),
-)
+_READERS = ("_ReadVariablesOp",)
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 

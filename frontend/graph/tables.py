@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.errors import Error, cause
-from ...schedules.text.hashing import SCRAMBLER
+from ...schedules.text.hashing import SCRAMBLER, SHORT_BYTES
 from . import schema
 from .index import Graph, Ref
 from .quiet import tf
@@ -31,7 +31,7 @@ class Contents(NamedTuple):
 
     keys: np.ndarray
     values: np.ndarray
-    # The keys as int64, or for strings their fingerprints.
+    # The keys as int64, or for strings their `hashing.table_key`.
     numbers: np.ndarray
     buckets: np.ndarray
 
@@ -39,12 +39,20 @@ class Contents(NamedTuple):
     def of(cls, keys: np.ndarray, values: np.ndarray) -> Contents:
         if values.shape != keys.shape:
             raise Error("its values must be scalars")
-        is_text, bits = keys.dtype == object, max(keys.size.bit_length(), 1)
-        hashed = computed(lambda: tf.fingerprint(tf.constant(keys, tf.string))).view("<i8") if is_text else keys
-        scrambled = (numbers := hashed.ravel().astype("int64")).view("uint64") * np.uint64(SCRAMBLER)
+        # Most buckets are empty, so that a search seldom meets a second key.
+        numbers, bits = _table_keys(keys) if keys.dtype == object else keys.astype("int64"), keys.size.bit_length() + 1
+        scrambled = numbers.view("uint64") * np.uint64(SCRAMBLER)
         order = np.argsort(scrambled)
         counts = np.bincount((scrambled >> np.uint64(64 - bits)).astype("int64"), minlength=1 << bits)
         return cls(keys[order], values[order], numbers[order], np.append(0, counts.cumsum()).astype("int32"))
+
+
+def _table_keys(strings: np.ndarray) -> np.ndarray:
+    """Do as `hashing.table_key`."""
+    lengths = np.fromiter(map(len, strings), np.int64, strings.size)
+    short = strings.astype(f"S{SHORT_BYTES}").astype("S8").view("<i8") | lengths << 8 * SHORT_BYTES
+    fingerprints = computed(lambda: tf.fingerprint(tf.constant(strings, tf.string))).view("<i8").ravel()
+    return np.where(lengths > SHORT_BYTES, fingerprints | np.iinfo("int64").min, short)
 
 
 def table_name(node: NodeDef) -> str:

@@ -17,7 +17,7 @@ from ..emit.builder import Sizes, Static, Tensor, cast, dtype, emit, emit_te, fr
 from ..emit.checks import axis_of, fitted, require, require_natural
 from ..emit.data_dependent import size_from
 from ..emit.registry import converter
-from ..emit.tensors import full, iota, reshape
+from ..emit.tensors import full, iota, reshape, scalar
 
 
 def within(indices: Tensor, sizes: Sequence[Extent], what: str = "an index") -> Tensor:
@@ -57,7 +57,7 @@ def batch_gather(x: Tensor, indices: Tensor, axis: int, batch_axes: int) -> Tens
     return emit_te(partial(indexing.batch_gather, axis=axis, batch_axes=batch_axes), x, indices, name="gather")
 
 
-@converter("GatherNd")
+@converter("GatherNd", "ResourceGatherNd")
 def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
     depth, rows = flat_indices(x, indices)
     return relax.op.take(reshape(x, (product(shape(x)[:depth]), *shape(x)[depth:])), rows, 0)
@@ -112,6 +112,14 @@ def _range_at_run_time(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     else:
         count = -relax.op.floor_divide(first - last, step)
     return iota(size_from(cast(count, "int64")), dtype(start)) * delta + start
+
+
+@converter("LinSpace")
+def evenly_spaced(start: Tensor, stop: Tensor, num: Sizes) -> Tensor:
+    require_natural([num[0] - 1], "num must be positive")
+    steps, last = iota(num[0], "int64"), scalar(at_least(num[0] - 1, 1))
+    inner = start + (stop - start) / cast(last, dtype(start)) * cast(steps, dtype(start))
+    return relax.op.where(relax.op.equal(steps, last), stop, inner)
 
 
 @converter("InvertPermutation")

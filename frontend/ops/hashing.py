@@ -102,7 +102,10 @@ def find(found: Any, keys: Any, default: Any) -> Value:
     if _kind(default) != _kind(found.values):
         raise Error(f"the table holds {_kind(found.values)}, but the default is {_kind(default)}")
     if isinstance(keys, Strings):
-        sizes, operands = shape(keys.spans), [hashed(keys), found.numbers, found.buckets, keys, found.keys]
+        sizes, operands = (
+            shape(keys.spans),
+            [hashed(keys, hashing.table_key), found.numbers, found.buckets, keys, found.keys],
+        )
         (positions,) = emit_text(hashing.search, operands, (product(sizes), "int64"))
     else:
         sizes, operands = shape(keys), [cast(keys, "int64"), found.numbers, found.buckets]

@@ -16,7 +16,7 @@ from ...schedules.serial import priority_queue, sequences
 from ...schedules.tensor import indexing, sorting
 from ...sizes.symbolic import at_least, index, is_static, product
 from ..emit.builder import Sizes, Static, Tensor, cast, dtype, emit, emit_te, like, rank, shape
-from ..emit.checks import axis_of, require_natural
+from ..emit.checks import axis_of, expect_rank, fitted, require_natural
 from ..emit.data_dependent import emit_loops
 from ..emit.registry import converter
 from ..emit.tensors import concat, full, iota, reshape
@@ -85,3 +85,12 @@ def cumulative(x: Tensor, axis: Static, *, op: str, exclusive: bool, reverse: bo
 
 def _flipped(x: Tensor, axis: int, wanted: bool) -> Tensor:
     return reverse(x, np.array([axis])) if wanted else x
+
+
+@converter("LowerBound", "UpperBound")
+def search_sorted(rows: Tensor, values: Tensor, *, op: str, out_type: str) -> Tensor:
+    """Find by bisection where each value would be inserted into its row, before or after those that equal it."""
+    expect_rank(rows, 2, "the sorted input")
+    values = fitted(values, (shape(rows)[0], shape(values)[-1]), "the values")
+    search = partial(sequences.bisect, after_equals=op == "UpperBound")
+    return cast(emit_loops(search, rows, values, name="bisect")[0], out_type)

@@ -33,7 +33,15 @@ def const(*, value: Any, dtype: str) -> Tensor:
 
 
 @handler(
-    "Identity", "IdentityN", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault"
+    "Identity",
+    "IdentityN",
+    "RefIdentity",
+    "StopGradient",
+    "PreventGradient",
+    "Snapshot",
+    "PlaceholderWithDefault",
+    "DeepCopy",
+    "GuaranteeConst",
 )
 def identity(scope: Scope, node: NodeDef, inputs: list[Value]) -> list[Value] | Value:
     if not inputs or (len(inputs) > 1 and node.op != "IdentityN"):
@@ -44,7 +52,12 @@ def identity(scope: Scope, node: NodeDef, inputs: list[Value]) -> list[Value] | 
     return inputs[0] if len(inputs) == 1 and failures(inputs) else inputs
 
 
-@handler("NoOp")
+@converter("VarIsInitializedOp", "IsVariableInitialized")
+def is_initialized(variable: Any) -> Tensor:
+    return constant(True)
+
+
+@handler("NoOp", "ControlTrigger", "DisableCopyOnRead")
 def nothing(scope: Scope, node: NodeDef, inputs: list[Value]) -> list[Value]:
     return []
 

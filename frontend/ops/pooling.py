@@ -8,14 +8,17 @@ from dataclasses import dataclass
 import ml_dtypes
 from tvm import relax
 
+from ...ir.folding import constant
 from ...ir.window_operators import PoolOp
 from ...schedules.math.scalars import is_float
 from ...schedules.nn import window_grad
 from ...schedules.nn.window import Axis, extents, output_sizes, windowed
-from ...sizes.symbolic import Extent
-from ..emit.builder import Sizes, Static, Tensor, dtype, emit, emit_te, like, shape
+from ...sizes.symbolic import Extent, product
+from ..emit.builder import Sizes, Static, Tensor, cast, dtype, emit, emit_te, like, shape
 from ..emit.checks import fitted
 from ..emit.registry import converter
+from ..emit.tensors import iota, reshape
+from .arranging import extract_patches
 from .windows import Layout, relax_attributes
 
 
@@ -86,3 +89,24 @@ def average_pool_grad(sizes: Sizes, dy: Tensor, *, given: Attributes) -> Tensor:
     dy = fitted(dy, (last[0], *output_sizes(window), last[-1]), "grad, with channels last,")
     definition = windowed(window_grad.average_pool_grad, window)
     return given.layout.from_last(emit_te(definition, extents(window), dy, name="avg_pool_grad"))
+
+
+@converter("MaxPoolWithArgmax")
+def max_pool_with_positions(
+    x: Tensor, *, ksize: Sequence[int], strides: Sequence[int], padding: str, include_batch_in_index: bool, Targmax: str
+) -> list[Tensor]:
+    """Return each window's maximum and its flat position, the first of any that are equal."""
+    given = Attributes("MaxPool", ksize, strides, padding, "NHWC")
+    y, (batch, *sizes) = emit(pool(x, given=given)), shape(x)
+    counted = (batch if include_batch_in_index else 1, *sizes)
+    # From 1, so that padding is 0.
+    places = reshape(iota(product(counted), "int64") + constant(1, "int64"), counted)
+
+    def windows(each: Tensor) -> Tensor:
+        patches = extract_patches(each, ksizes=ksize, strides=strides, rates=[1] * 4, padding=padding)
+        return reshape(patches, (*shape(patches)[:3], product(ksize), sizes[-1]))
+
+    at, values = windows(places), windows(x)
+    is_largest = relax.op.logical_not(values < reshape(y, (*shape(y)[:3], 1, sizes[-1])))
+    found = relax.op.where(relax.op.logical_and(is_largest, at > like(at, 0)), at, like(at, 1 << 62))
+    return [y, cast(relax.op.min(found, [3]) - like(at, 1), Targmax)]

@@ -7,6 +7,7 @@ from functools import partial
 from tvm import relax
 
 from ...base.errors import Error, format_shape
+from ...ir.folding import constant
 from ...ir.operators import OPAQUE
 from ...schedules.math import elementwise
 from ...schedules.math.opaque import Formula
@@ -14,12 +15,12 @@ from ...schedules.serial import scattering
 from ...schedules.tensor import row_update
 from ...sizes.symbolic import is_one, is_zero, product
 from ..emit.builder import Sizes, Static, Tensor, cast, emit, from_sizes, like, rank, shape
-from ..emit.checks import fitted
+from ..emit.checks import fitted, require_natural
 from ..emit.data_dependent import emit_loops, flat
 from ..emit.registry import converter
-from ..emit.tensors import full, iota, reshape
+from ..emit.tensors import full, iota, reshape, scalar
 from .gathering import flat_indices, within
-from .slicing import Masks, Span, parse_slice, sliced
+from .slicing import Masks, Span, parse_slice, slice_op, sliced
 
 # By the end of an op's name. An update replaces.
 COMBINERS: dict[str, Formula | None] = {
@@ -94,3 +95,27 @@ def with_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Static, value: Te
     last = result[len(result) - rank(value) :]
     value = fitted(value, [own if is_one(own) else size for own, size in zip(shape(value), last, strict=True)], "value")
     return with_rows(x, depth, indices, full(result, value))
+
+
+def _corner(x: Tensor, starts: Tensor, sizes: Sizes) -> Tensor:
+    """Move the start of a block so that the block lies within `x`, as XLA does."""
+    room = [whole - part for whole, part in zip(shape(x), sizes, strict=True)]
+    require_natural(room, f"a block of {format_shape(sizes)} does not fit in {format_shape(shape(x))}")
+    starts = cast(fitted(starts, [rank(x)], "the indices"), "int64")
+    return emit(relax.op.minimum(relax.op.maximum(starts, like(starts, 0)), from_sizes(room, "int64")))
+
+
+@converter("XlaDynamicSlice")
+def dynamic_slice(x: Tensor, starts: Tensor, sizes: Sizes) -> Tensor:
+    return slice_op(x, _corner(x, starts, sizes), from_sizes(sizes, "int64"))
+
+
+@converter("XlaDynamicUpdateSlice")
+def with_block(x: Tensor, block: Tensor, starts: Tensor) -> Tensor:
+    """Write a block as rows: the axes after the last one that it does not fill."""
+    corner, indices = _corner(x, starts, shape(block)), constant(0, "int64")
+    depth = max((n + 1 for n, size in enumerate(shape(x)) if not is_zero(size - shape(block)[n])), default=0)
+    for axis, (whole, part) in enumerate(zip(shape(x)[:depth], shape(block), strict=False)):
+        own = iota(part, "int64") + sliced(corner, {0: Span(axis, 1)})
+        indices = emit(reshape(indices, (*shape(indices), 1)) * scalar(whole) + own)
+    return with_rows(x, depth, indices, block)

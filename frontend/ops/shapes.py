@@ -18,7 +18,7 @@ from ..emit.registry import converter
 from ..emit.tensors import full, reshape
 
 
-@converter("Shape")
+@converter("Shape", "VariableShape")
 def shape_op(x: Tensor, *, out_type: str) -> Tensor:
     if out_type == "int32" and any(is_static(size) and size >= 1 << 31 for size in shape(x)):
         raise Error(f"the shape {format_shape(shape(x))} does not fit int32")

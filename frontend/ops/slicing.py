@@ -26,7 +26,7 @@ from ...sizes.symbolic import (
     product,
     simplify,
 )
-from ..emit.builder import Sizes, Static, Tensor, cast, emit, emit_te, from_sizes, like, rank, shape
+from ..emit.builder import Sizes, Static, Tensor, cast, dtype, emit, emit_te, from_sizes, known, like, rank, shape
 from ..emit.checks import axis_of, fitted, natural, require, require_equal, require_natural
 from ..emit.data_dependent import entries, is_tensor, size_from, sizes_from
 from ..emit.registry import converter
@@ -34,6 +34,7 @@ from ..emit.tensors import full, iota, reshape
 from .gathering import gather, within
 
 _ONE_OPEN_END = "at most one length may be -1"
+_MAX_SHAPE_LENGTH = 8
 
 
 class Span(NamedTuple):
@@ -65,12 +66,23 @@ def sliced(x: Tensor, spans: dict[int, Span]) -> Tensor:
         starts, lengths, steps = zip(*every, strict=True)
         definition = partial(indexing.strided, steps=steps)
         return emit_te(definition, x, list(map(index, starts)), list(map(index, lengths)), name="slice")
+    if (part := _known_part(x, every)) is not None:
+        return part
     ends = [sorted(plain((start, start + (length - 1) * step))) for start, length, step in spans.values()]
     steps = [abs(span.step) for span in spans.values()]
     x = relax.op.strided_slice(x, list(spans), [low for low, _ in ends], [high + 1 for _, high in ends], steps)
     for axis in (axis for axis, span in spans.items() if span.step < 0):
         x = relax.op.flip(x, axis)
     return emit(x)
+
+
+def _known_part(x: Tensor, spans: Sequence[Span]) -> Tensor | None:
+    """Slice a shape of which only some sizes are known, as that of a sparse tensor, if the slice has just those."""
+    if rank(x) != 1 or dtype(x) not in ("int32", "int64") or shape(x)[0] > _MAX_SHAPE_LENGTH or known(x) is not None:
+        return None
+    ((start, length, step),) = spans
+    taken = entries(x)[start::step][:length]
+    return None if any(map(is_tensor, taken)) else from_sizes(taken, dtype(x))
 
 
 @converter("StridedSlice")

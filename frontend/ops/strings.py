@@ -18,7 +18,7 @@ from ..emit.builder import Sizes, Static, Tensor, cast, emit, like, rank, shape
 from ..emit.checks import axis_of, expect_rank, fitted, natural, require
 from ..emit.data_dependent import flat, scattered
 from ..emit.registry import CONVERTERS, STRING_FORMS, converter
-from ..emit.strings import count, emit_text, from_array, in_one_pool, lengths, literal, pool_of
+from ..emit.strings import count, emit_text, from_array, in_one_pool, lengths, literal, pool_of, total_length
 from ..emit.tensors import full, iota, reshape, scalar, transpose
 from ..emit.values import Strings, Value
 from ..graph import schema
@@ -108,7 +108,7 @@ def split(x: Strings, separator: Strings, *, maxsplit: int) -> list[Value]:
 def _parts(x: Strings, write: Any, *tables: Tensor) -> list[Value]:
     """Return the parts of each string as a sparse tensor. They stay in the pool of `x`."""
     expect_rank(x.spans, 1, "the input")
-    counts, spans = emit_text(write, [x, *tables], (count(x), "int64"), (None, "int64"))
+    counts, spans = emit_text(write, [x, *tables], (count(x), "int64"), (None, "int64"), room=total_length(x, 1))
     rows = Rows.of_lengths(counts, shape(spans)[0])
     return [rows.indices, Strings(spans, x.pool), rows.dense_shape]
 

@@ -18,7 +18,18 @@ from ...base.errors import Error, format_shape
 from ...ir.folding import constant
 from ...ir.operators import OPAQUE
 from ...schedules.tensor import row_update
-from ...sizes.symbolic import Extent, Shape, at_least, is_static, is_zero, product, quotient, same, variables
+from ...sizes.symbolic import (
+    Extent,
+    Shape,
+    at_least,
+    is_natural,
+    is_static,
+    is_zero,
+    product,
+    quotient,
+    same,
+    variables,
+)
 from ..emit.builder import Sizes, Tensor, cast, current, dtype, emit, emit_te, from_sizes, like, number, rank, shape
 from ..emit.checks import expect_rank, fitted, require, require_equal, require_natural
 from ..emit.data_dependent import size_from
@@ -205,6 +216,12 @@ def list_gather(items: Any, positions: Tensor, element_shape: Sizes) -> Tensor:
 @converter("TensorListScatterIntoExistingList")
 def list_scatter(items: Any, elements: Tensor, positions: Tensor) -> Tensor:
     return _scattered(items, positions, elements, grows=True)
+
+
+@converter("TensorListScatterV2")
+def list_from_rows(elements: Tensor, positions: Tensor, element_shape: Any, length: Sizes) -> Tensor:
+    count = length[0] if is_natural(length[0]) else 0
+    return _scattered(UnwrittenList(count, dtype(elements)), positions, elements, grows=True)
 
 
 @converter("TensorListConcatV2")

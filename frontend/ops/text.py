@@ -139,7 +139,8 @@ def _tables(parsed: regex.Regex) -> list[Tensor]:
 def replace(x: Strings, *, pattern: bytes, rewrite: bytes, replace_global: bool) -> Strings:
     literals, pieces = (parsed := regex.parse(pattern)).pieces(rewrite)
     edit = partial(patterns.replace, pieces=pieces, once=not replace_global)
-    return rewritten(edit, x, pool_of(literals), *_tables(parsed), scratch=len(parsed.classes) + 1)
+    may_grow = len(literals) > len(parsed.classes) or any(is_group for is_group, _, _ in pieces)
+    return rewritten(edit, x, pool_of(literals), *_tables(parsed), scratch=len(parsed.classes) + 1, may_grow=may_grow)
 
 
 @converter("RegexReplace")

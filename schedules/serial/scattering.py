@@ -1,5 +1,8 @@
 """Scatter, and the searches behind `Where` and `Unique`. All take linear time."""
 
+import itertools
+from contextlib import ExitStack
+
 from tvm import te, tirx
 from tvm.ir import Expr
 
@@ -43,6 +46,21 @@ def scatter(rows: te.Tensor, indices: te.Tensor, start: te.Tensor, count: Expr, 
                 code.set(result[target, column], combine(result[target, column], rows[row, column]))
 
     return kernel(write, [rows, indices, start], [((count, width), dtype_of(rows))])
+
+
+def in_columns(*parts: te.Tensor) -> list[te.Tensor]:
+    """Concatenate tensors along their last axis, which is static, a row at a time."""
+    *starts, width = itertools.accumulate((int(part.shape[-1]) for part in parts), initial=0)
+    *leading, _ = parts[0].shape
+
+    def write(code: Code, *buffers: tirx.Buffer) -> None:
+        with ExitStack() as loops:
+            row = [loops.enter_context(code.each(size)) for size in leading]
+            for start, part in zip(starts, buffers, strict=False):
+                with code.each(part.shape[-1]) as column:
+                    code.set(buffers[-1][(*row, start + column)], part[(*row, column)])
+
+    return kernel(write, parts, [((*leading, width), dtype_of(parts[0]))])
 
 
 def true_positions(mask: te.Tensor) -> list[te.Tensor]:

@@ -1,10 +1,10 @@
-"""Sequence reversal, scans and greedy CTC decoding, along a time axis that may be ragged or dynamic."""
+"""Sequence reversal, scans, searches and greedy CTC decoding, along a time axis that may be ragged or dynamic."""
 
 from tvm import te, tirx
 from tvm.ir import Expr
 
 from ...sizes.symbolic import index
-from ..math.elementwise import greater, less, logical_and, maximum, not_equal, select, subtract
+from ..math.elementwise import greater, less, logical_and, logical_not, maximum, not_equal, select, subtract
 from ..math.opaque import Formula
 from ..math.scalars import dtype_of, like
 from .loops import Code, kernel
@@ -33,6 +33,20 @@ def running_total(x: te.Tensor, combine: Formula, start: int, exclusive: bool) -
                 code.set(result[row, step, column], before if exclusive else total[column])
 
     return kernel(write, [x], [(x.shape, dtype_of(x)), ((inner,), dtype_of(x))])
+
+
+def bisect(rows: te.Tensor, values: te.Tensor, after_equals: bool) -> list[te.Tensor]:
+    def write(code: Code, rows: tirx.Buffer, values: tirx.Buffer, result: tirx.Buffer) -> None:
+        with code.each(values.shape[0]) as row, code.each(values.shape[1]) as n:
+            low, high = code.cell(0), code.cell(rows.shape[1])
+            with code.repeat(less(low, high)):
+                entry, value = rows[row, middle := code.cell((low + high) >> index(1))], values[row, n]
+                is_after = logical_not(less(value, entry)) if after_equals else less(entry, value)
+                code.set(low, select(is_after, middle + 1, low))
+                code.set(high, select(is_after, high, middle))
+            code.set(result[row, n], low)
+
+    return kernel(write, [rows, values], [(values.shape, "int64")])
 
 
 def decode_greedily(logits: te.Tensor, lengths: te.Tensor, blank: Expr, merge: bool) -> list[te.Tensor]:

@@ -1,12 +1,12 @@
-"""Kernels whose results have data-dependent lengths. The same loops run twice: first to count, and then to write."""
+"""Kernels whose results have data-dependent lengths. The same loops can count them, and write them."""
 
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from ...sizes.symbolic import Extent, index
-from .loops import Code, kernel
+from ...sizes.symbolic import Extent
+from .loops import Code, Result, kernel
 
 # Takes a `Code`, the inputs' buffers, and then for each result its buffer, or its `Stream`.
 Writer = Callable[..., None]
@@ -31,16 +31,16 @@ def with_streams(
     write: Writer,
     dtypes: Sequence[str],
     streams: Sequence[int],
-    counts: bool,
+    writes: bool,
 ) -> list[te.Tensor]:
-    """Define a kernel whose results are vectors. If it only `counts`, those that are `streams` become their lengths."""
+    """Define a kernel whose results are vectors, followed by the length that each of its `streams` reached."""
 
     def run(code: Code, *buffers: tirx.Buffer) -> None:
-        results = buffers[len(inputs) :]
-        growing = {n: Stream(code, None if counts else results[n]) for n in streams}
+        results, totals = buffers[len(inputs) :][: len(dtypes)], buffers[len(inputs) + len(dtypes) :]
+        growing = {n: Stream(code, results[n] if writes else None) for n in streams}
         write(code, *buffers[: len(inputs)], *(growing.get(n, each) for n, each in enumerate(results)))
-        for n, stream in growing.items() if counts else ():
-            code.set(results[n][index(0)], stream.length)
+        for total, stream in zip(totals, growing.values(), strict=True):
+            code.set(total[()], stream.length)
 
-    kinds = [((1,), "int64") if counts and n in streams else ((lengths[n],), each) for n, each in enumerate(dtypes)]
-    return kernel(run, inputs, kinds)
+    kinds: list[Result] = [((length,), dtype) for length, dtype in zip(lengths, dtypes, strict=True)]
+    return kernel(run, inputs, kinds + [((), "int64")] * len(streams))

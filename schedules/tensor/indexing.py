@@ -23,6 +23,16 @@ def strided(x: te.Tensor, starts: Sequence[Expr], counts: Sequence[Expr], steps:
     return te.compute(counts, element, "strided")
 
 
+def stretched(x: te.Tensor, shape: Sequence[Expr]) -> te.Tensor:
+    """Broadcast along each axis whose size, which is either 1 or that in `shape`, is 1 at run time."""
+
+    def element(*at: Expr) -> Expr:
+        triples = zip(at, x.shape, shape, strict=True)
+        return x(*(i if is_zero(own - size) else i * te.min(own - 1, index(1)) for i, own, size in triples))
+
+    return te.compute(shape, element, "stretched")
+
+
 def embedded(
     x: te.Tensor, fill: te.Tensor, shape: Sequence[Expr], starts: Sequence[Expr], steps: Sequence[int]
 ) -> te.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from .spans import Text, between, each_text, either
 
 # An odd number whose bits show no pattern: 2**64 divided by the golden ratio.
 SCRAMBLER = 0x9E3779B97F4A7C15
+SHORT_BYTES = 7
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 _MURMUR = 0xC6A4A7935BD1E995
 _SIP_START = b"somepseudorandomlygeneratedbytes"
@@ -196,22 +198,37 @@ def chain(code: Code, firsts: Buffer, seconds: Buffer, results: Buffer) -> None:
         code.set(results[n], (total.mixed() * _MURMUR).mixed().bits)
 
 
+def table_key(text: Text) -> Word:
+    """Return a short string's bytes under its length, which need no comparing, or else a negative fingerprint."""
+    code, count = text.code, text.code.cell(text.length)
+    key = Word.of(code, count << 8 * SHORT_BYTES)
+    with code.when(between(count, 1, SHORT_BYTES)):
+        # Without a loop, whose end would be mispredicted.
+        word = functools.reduce(operator.or_, (text.byte(tirx.min(count - 1, n)) << 8 * n for n in range(SHORT_BYTES)))
+        code.set(key.bits, key.bits | word & (index(1) << count * 8) - 1)
+    with code.when(count > SHORT_BYTES):
+        code.set(key.bits, fingerprint(text).bits | _signed(1 << 63))
+    return key
+
+
 def search(code: Code, wanted: Buffer, keys: Buffer, buckets: Buffer, *buffers: Buffer) -> None:
     """Find the position of each number among `keys`, or else give the number of keys.
 
     Keys are sorted by bucket, which is the top bits of their product with `SCRAMBLER`, and `buckets` has the splits.
-    Where the numbers are fingerprints, the spans and pools of both sides follow, so that the strings are compared too.
+    Where the numbers are from `table_key`, the spans and pools of both sides follow, to compare the long strings.
     """
     *strings, results = buffers
     shift = 65 - (int(buckets.shape[0]) - 1).bit_length()
     with code.each(wanted.shape[0]) as n:
         bucket = (Word.of(code, wanted[n]) * SCRAMBLER >> shift).bits
-        first = code.cell(buckets[bucket].astype("int64"))
-        code.set(results[n], keys.shape[0])
-        with code.each(code.cell(buckets[bucket + 1].astype("int64") - first)) as k:
-            is_found = elementwise.equal(keys[first + k], wanted[n])
-            with code.when(is_found):
-                if strings:
-                    spans, pool, key_spans, key_pool = strings
-                    is_found = Text.of(code, pool, spans[n]).is_same(Text.of(code, key_pool, key_spans[first + k]))
-                code.set(results[n], either(is_found, first + k, results[n]))
+        at, end = (code.cell(buckets[bucket + side].astype("int64")) for side in (0, 1))
+        found = code.cell(keys.shape[0])
+        with code.repeat(at < end):
+            is_found = code.cell(either(elementwise.equal(keys[at], wanted[n]), 1, 0))
+            if strings:
+                spans, pool, key_spans, key_pool = strings
+                with code.when(tirx.all(is_found > 0, wanted[n] < 0)):
+                    code.set(is_found, Text.of(code, pool, spans[n]).is_same(Text.of(code, key_pool, key_spans[at])))
+            code.set(found, either(is_found > 0, at, found))
+            code.set(at, either(is_found > 0, end, at + 1))
+        code.set(results[n], found)

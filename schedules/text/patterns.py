@@ -61,11 +61,11 @@ def replace(
     code, pattern = text.code, Pattern(*tables)
     done = code.cell(0)
     with code.repeat(text.start < text.end):
-        is_match = code.cell(0)
-        with code.when(tirx.all(pattern.may_start[text.byte()].astype("int64") > 0, done < 1)):
+        is_match, byte = code.cell(0), code.cell(text.byte())
+        with code.when(tirx.all(pattern.may_start[byte].astype("int64") > 0, done < 1)):
             code.set(is_match, pattern.match(text))
         with code.when(is_match < 1):
-            out.append(text.byte())
+            out.append(byte)
             text.skip()
         with code.when(is_match > 0):
             for is_group, first, end in pieces:

@@ -21,8 +21,9 @@ ALIASES = {
     **{op: f"Ref{op}" for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
 }
 VARIABLES = {
-    "resource": {"VarHandleOp", "ReadVariableOp", "ResourceGather"},
-    "reference": {"VariableV2"},
+    "resource": {"VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+    | {"VarIsInitializedOp", "DisableCopyOnRead"},
+    "reference": {"VariableV2", "IsVariableInitialized"},
     "oldest": {"Variable"},
 }
 
@@ -55,6 +56,12 @@ def test_variables_become_constants(kind, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         x, variable = v1.placeholder(tf.int32, [2]), v1.Variable(table, use_resource=kind == "resource")
         y = tf.gather(variable, x) + tf.reduce_max(variable)
+        y += tf.cast(v1.is_variable_initialized(variable), y.dtype)
+        if kind == "resource":
+            with tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=variable.handle)]):
+                y += variable.gather_nd(x[:, None]) * tf.cast(
+                    tf.raw_ops.VariableShape(input=variable.handle)[0], y.dtype
+                )
         session.run(variable.initializer)
         v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
         expected = session.run(y, {x: rows})

@@ -24,6 +24,12 @@ def tiny_graph():
     return graph_of(lambda x: tf.identity(norm(x, vector, -vector)[0], "y"), X, batched=1)[0]
 
 
+def numbering():
+    """The function behind `data/format_4_text.tvm_bn`, which was compiled for the same target."""
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["one", "twenty-two"], [1, 22]), -1)
+    return tf.function(lambda x: (table.lookup(x), x + "!"), input_signature=[tf.TensorSpec([None], tf.string, "x")])
+
+
 def expected(x):
     return ((x - x.mean((0, 1, 2))) / np.sqrt(x.var((0, 1, 2)) + 1e-3) - 1) * np.float32([1, 2, 3])
 
@@ -55,6 +61,12 @@ def test_every_released_format_opens(version):
     assert [str(each) for each in loaded.inputs + loaded.outputs] == [f"{n}: float32(?, 2, 2, 3)" for n in ("x0", "y")]
     assert "define" in loaded.source()
     assert_matches(loaded(X), expected(X))
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64-linux", reason="the file holds x86-64 code")
+def test_strings_of_format_4():
+    loaded, words = tvm_bn.load(Path(__file__).parents[1] / "data" / "format_4_text.tvm_bn"), ["twenty-two", "", "one"]
+    assert [x.tolist() for x in loaded(words)] == [x.numpy().tolist() for x in numbering()(words)]
 
 
 @pytest.mark.skipif(host.architecture() != "x86_64-linux", reason="the file holds x86-64 code")

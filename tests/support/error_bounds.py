@@ -30,7 +30,7 @@ POINTWISE = {
 # Sums of products. Their error follows the same sum over absolute values.
 LINEAR = {
     *("Sum", "Mean", "AddN", "Cumsum", "BiasAddGrad", "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"),
-    *("Einsum", "AvgPool", "AvgPool3D", "AvgPoolGrad", "AvgPool3DGrad", "ResizeArea"),
+    *("Einsum", "AvgPool", "AvgPool3D", "AvgPoolGrad", "AvgPool3DGrad", "ResizeArea", "ScaleAndTranslate"),
     *("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv3D", "Conv3DBackpropInputV2"),
     *("Conv3DBackpropFilterV2", "DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput"),
     "DepthwiseConv2dNativeBackpropFilter",

@@ -133,7 +133,7 @@ class GuardedModel:
         if description.found:
             # So little room that most models need a second attempt.
             with mock.patch.object(heap, "FIRST_BYTES", 256):
-                for position, output in heap.run(description, sizes, attempt).items():
+                for position, output in heap.run(description, sizes, number(program.arena_bytes), attempt).items():
                     outputs.insert(position, output)
         elif failed := attempt(number(program.arena_bytes))[0]:
             raise description.failure(failed - 1, sizes)

@@ -17,13 +17,17 @@ MAX_BYTES = (1 << 31) - 1
 
 
 def packed(strings: Sequence[bytes], *, rounds_up: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Return the spans of these strings, and their pool."""
-    lengths = np.fromiter(map(bytes.__len__, strings), np.int64, len(strings))
-    ends = lengths.cumsum()
-    if (size := int(ends[-1]) if strings else 0) > MAX_BYTES:
-        raise Error(f"the strings have {size:,} bytes, more than the limit of 2 GiB")
-    pool = bytearray().join(strings).ljust(min(1 << size.bit_length(), MAX_BYTES) * rounds_up)
-    return (ends - lengths << LENGTH_BITS) + lengths, np.frombuffer(pool, np.uint8)
+    """Return the spans of these strings, and their pool. Anything but `bytes` raises `TypeError`."""
+    if len(strings) == 1 and len(strings[0]) <= MAX_BYTES:
+        # NumPy's calls would cost as much as a small model.
+        spans = np.array([size := bytes.__len__(strings[0])])
+    else:
+        lengths = np.fromiter(map(bytes.__len__, strings), np.int64, len(strings))
+        if (size := int(lengths.sum())) > MAX_BYTES:
+            raise Error(f"the strings have {size:,} bytes, more than the limit of 2 GiB")
+        spans = (lengths.cumsum() - lengths << LENGTH_BITS) + lengths
+    padding = bytes((min(1 << size.bit_length(), MAX_BYTES) - size) * rounds_up)
+    return spans, np.frombuffer(bytearray().join([*strings, padding]), np.uint8)
 
 
 def unpacked(spans: np.ndarray, pool: bytes) -> np.ndarray:

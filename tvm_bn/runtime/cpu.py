@@ -48,12 +48,14 @@ class Runner:
         ]
         allocators, arena_bytes, sizes = self._layout(*[value.shape for value in inputs])
         outputs = [allocate() for allocate in allocators]
-        arguments = map(arrays.as_argument, inputs + outputs)
-        if self.description.found:
-            for position, output in self._launch_with_heap(sizes, *arguments).items():
+        arguments = list(map(arrays.as_argument, inputs + outputs))
+        if not self.description.found:
+            if failed := self.launch(arena_bytes, *arguments):
+                raise self.description.failure(failed - 1, sizes)
+        # Unless the heap holds an output, only a failure needs a look at it.
+        elif self.description.late_outputs or self.launch(arena_bytes + heap.FIRST_BYTES, *arguments):
+            for position, output in self._launch_with_heap(sizes, arena_bytes, *arguments).items():
                 outputs.insert(position, output)
-        elif failed := self.launch(arena_bytes, *arguments):
-            raise self.description.failure(failed - 1, sizes)
         return outputs
 
     def launch(self, arena_bytes: int, *arguments: Any) -> int:
@@ -62,7 +64,7 @@ class Runner:
         self._idle_arenas.append(arena)
         return status
 
-    def _launch_with_heap(self, sizes: dict[str, int], *arguments: Any) -> dict[int, np.ndarray]:
+    def _launch_with_heap(self, sizes: dict[str, int], planned: int, *arguments: Any) -> dict[int, np.ndarray]:
         used: list[tuple[np.ndarray, tvm_ffi.Tensor]] = []
 
         def attempt(arena_bytes: int) -> tuple[int, np.ndarray]:
@@ -70,7 +72,7 @@ class Runner:
             return self._main(*arguments, self._weights, arena[1]), arena[0]
 
         try:
-            return heap.run(self.description, sizes, attempt)
+            return heap.run(self.description, sizes, planned, attempt)
         finally:
             self._idle_arenas += used
 

@@ -17,13 +17,13 @@ GROWTH = 8
 
 
 def run(
-    description: Description, sizes: Mapping[str, int], attempt: Callable[[int], tuple[int, np.ndarray]]
+    description: Description, sizes: Mapping[str, int], planned: int, attempt: Callable[[int], tuple[int, np.ndarray]]
 ) -> dict[int, np.ndarray]:
     """Return the heap's outputs by position. `attempt` takes a size, and returns a status and the arena it used."""
-    planned, room = evaluate(description.arena_bytes, sizes), FIRST_BYTES
+    room = FIRST_BYTES
     while True:
         status, arena = attempt(planned + room)
-        table = arena[: arena.size // 8 * 8].view(np.int64)
+        table = np.frombuffer(arena, np.int64, arena.size // 8)
         if status != NO_ROOM:
             break
         if (needed := int(table[0]) - planned) > MAX_BYTES:

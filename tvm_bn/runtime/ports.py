@@ -1,6 +1,7 @@
 """Match a caller's arguments to a model's inputs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..base.errors import Error, format_shape, listing
@@ -14,6 +15,9 @@ def canonical(name: str) -> str:
 
 def in_order(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     names = [port.name for port in ports]
+    if not positional and len(named) == len(names):
+        with suppress(KeyError):
+            return list(map(named.__getitem__, names))
     if len(positional) > len(names):
         raise Error(f"the model takes {len(names)} input(s) ({listing(names)}), but got {len(positional)}")
     given = dict(zip(names, positional, strict=False))

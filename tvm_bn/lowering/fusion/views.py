@@ -13,6 +13,7 @@ from ...ir.dataflow import Dataflow
 from ...ir.operators import OPAQUE, dtype_of, has_shape, op_name, shape_of
 from ...schedules.math.scalars import is_float
 from ...schedules.passes.signature import unaligned_buffer
+from ...schedules.serial import scattering
 from ...schedules.tensor import indexing
 from ...sizes.symbolic import Extent, collect, is_static, product, same, substitute, typical
 from ..program import Kernel, Launch, Program, Space, Step, Storage, Tensor, rebuilt, touched, walk
@@ -21,6 +22,8 @@ from ..program import Kernel, Launch, Program, Space, Step, Storage, Tensor, reb
 JOINS = "tvm_bn.joins"
 # A smaller concatenation is better fused with its neighbours.
 MIN_JOINED_ELEMENTS = 1 << 12
+# In a fused one each element tests for its part, so with more parts it is faster to copy each in turn.
+MAX_FUSED_PARTS = 8
 
 _EXAMPLE = unaligned_buffer("example", (1,), "int8")
 _DATA, _ADDRESS = _EXAMPLE.data.op, tirx.address_of(_EXAMPLE[0]).op
@@ -34,15 +37,20 @@ class Place(NamedTuple):
 
 
 def keep_concatenation_apart(lanes: int, var: Var, call: Call, flow: Dataflow) -> Expr | None:
-    """Keep a concatenation out of fusion, to be done in place, if each part's rows are wide enough for vectors."""
+    """Keep a concatenation out of fusion, to be done in place, if its parts' rows are wide enough for vectors."""
     if op_name(call) != "relax.concat" or not has_shape(call) or not is_float(dtype_of(call)):
         return None
     parts, (*_, width) = getattr(call.args[0], "fields", ()), shape_of(call)
     is_along_rows = int(call.attrs.axis or 0) % call.ty.ndim == call.ty.ndim - 1 and is_static(width)
-    if not is_along_rows or len(parts) < 2 or typical(product(shape_of(call))) < MIN_JOINED_ELEMENTS:
+    if not is_along_rows or len(parts) < 2:
         return None
-    if not all((n := shape_of(part)[-1]) >= 4 * lanes or (n and n % lanes == 0) for part in parts):
-        return None
+    are_wide = all((n := shape_of(part)[-1]) >= 4 * lanes or (n and n % lanes == 0) for part in parts)
+    if not are_wide or typical(product(shape_of(call))) < MIN_JOINED_ELEMENTS:
+        if len(parts) <= MAX_FUSED_PARTS:
+            return None
+        return flow.builder.call_te(
+            scattering.in_columns, *parts, primfunc_name_hint="concatenate", primfunc_attrs=OPAQUE
+        )
     attrs = OPAQUE | {JOINS: True}
     return flow.builder.call_te(indexing.side_by_side, *parts, primfunc_name_hint="concatenate", primfunc_attrs=attrs)
 
