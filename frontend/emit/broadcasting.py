@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tvm import te, tirx
+from tvm import relax, te, tirx
 from tvm.ir import Expr, Var
 
 from ...base.errors import format_shape
@@ -100,4 +100,4 @@ def aligned(x: Tensor, sizes: Sequence[Extent]) -> Tensor:
         x = emit_te(definition, x, like(x, 0), list(map(index, padded)), name="copy")
     if current().broadcasts is None or same(shape(x), sizes := with_units(sizes)):
         return with_shape(x, with_units(sizes))
-    return emit_te(indexing.stretched, x, list(map(index, sizes)), name="copy")
+    return emit(relax.op.broadcast_to(x, relax.ShapeExpr(list(map(index, sizes)))))

@@ -44,7 +44,7 @@ def fused_batch_norm_ex(
         raise Error(f"at most one side input is defined, but got {len(side_inputs)}")
     if dtype(scale) != "float32":
         raise Error(f"scale, offset and statistics must be float32, but are {dtype(scale)}")
-    x = _with_channels_of(scale, x, data_format)
+    x = _with_channels_of(scale, x, rules.channel_axis(data_format, shape(x), dtype(x)))
     operands = {"x": x, "scale": scale, "offset": offset, "mean": mean, "variance": variance}
     operands |= {"side_input": _like(x, side_inputs[0], "side_input")} if side_inputs else {}
     mode = rules.forward(
@@ -84,7 +84,7 @@ def fused_batch_norm_grad(
     is_training: bool,
 ) -> list[Tensor]:
     """Convert the gradient. As on TensorFlow's CPU, the reserve spaces are mean, biased variance and an unused one."""
-    x = _with_channels_of(scale, x, data_format)
+    x = _with_channels_of(scale, x, rules.channel_axis(data_format, shape(x), dtype(x)))
     dy = _like(x, dy, "dy")
     shapes = {"dy": dy, "x": x, "scale": scale, "reserve_space_1": mean, "reserve_space_2": variance}
     shapes = {key: shape(operand) for key, operand in shapes.items()}
@@ -109,7 +109,7 @@ def global_normalization(
     vectors = {"mean": mean, "variance": variance, "offset": beta} | (
         {"scale": gamma} if scale_after_normalization else {}
     )
-    _check_global_operands(x, vectors)
+    x = _checked_global(x, vectors)
     operands = {key: cast(vector, accumulator(dtype(x))) for key, vector in vectors.items()}
     return _results(BatchNormOp({"x": x, **operands}, 3, False, variance_epsilon, name=name))[0]
 
@@ -128,7 +128,7 @@ def global_normalization_grad(
 ) -> list[Tensor]:
     """Convert to the inference-mode gradient, from whose two sums those of the mean and the variance follow."""
     vectors = {"mean": mean, "variance": variance} | ({"scale": gamma} if scale_after_normalization else {})
-    _check_global_operands(x, vectors)
+    x = _checked_global(x, vectors)
     expect_shape(dy, shape(x), "backprop")
     wide = {key: cast(vector, accumulator(dtype(x))) for key, vector in vectors.items()}
     dx, dgamma, dbeta = _results(BatchNormGradOp({"dy": dy, "x": x, **wide}, 3, False, variance_epsilon, name=name))
@@ -139,9 +139,9 @@ def global_normalization_grad(
     return [dx, *(cast(each, dtype(x)) for each in (dmean, dvariance, dbeta, dgamma))]
 
 
-def _with_channels_of(scale: Tensor, x: Tensor, data_format: str) -> Tensor:
+def _with_channels_of(scale: Tensor, x: Tensor, axis: int) -> Tensor:
     """Give `x` the number of channels of `scale`, checking it at run time if either is dynamic."""
-    sizes, axis = list(shape(x)), rules.channel_axis(data_format, shape(x), dtype(x))
+    sizes = list(shape(x))
     if rank(scale) != 1 or is_static(sizes[axis], *shape(scale)):
         return x
     sizes[axis] = shape(scale)[0]
@@ -152,11 +152,13 @@ def _like(x: Tensor, other: Tensor, name: str) -> Tensor:
     return other if is_static(*shape(x), *shape(other)) else fitted(other, shape(x), name)
 
 
-def _check_global_operands(x: Tensor, vectors: dict[str, Tensor]) -> None:
+def _checked_global(x: Tensor, vectors: dict[str, Tensor]) -> Tensor:
     expect_rank(x, 4, "x")
     if "float" not in dtype(x):
         raise Error(f"x must be floating point, but is {dtype(x)}")
+    x = _with_channels_of(vectors["mean"], x, 3)
     rules.check_shapes({key: shape(each) for key, each in {"x": x, **vectors}.items()}, 3, list(vectors), ())
+    return x
 
 
 def _results(op: BatchNormOp | BatchNormGradOp) -> list[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm import te
 from tvm.ir import Expr
 
-from ...sizes.symbolic import divides, index, is_zero
+from ...sizes.symbolic import Extent, at_most, divides, index, is_one, is_zero, plain
 from ..math.elementwise import select
 from ..math.opaque import Formula
 from ..nn.window import where_all
@@ -23,14 +23,14 @@ def strided(x: te.Tensor, starts: Sequence[Expr], counts: Sequence[Expr], steps:
     return te.compute(counts, element, "strided")
 
 
-def stretched(x: te.Tensor, shape: Sequence[Expr]) -> te.Tensor:
-    """Broadcast along each axis whose size, which is either 1 or that in `shape`, is 1 at run time."""
+def broadcast_indices(at: Sequence[Expr], own: Sequence[Extent], shape: Sequence[Extent]) -> list[Expr]:
+    """Index a tensor that is broadcast to `shape`. Each of its `own` sizes may prove to be 1 only at run time."""
+    triples = zip(at[len(at) - len(own) :], own, shape[len(at) - len(own) :], strict=True)
+    return [index(0) if is_one(n) else i if is_zero(n - size) else i * at_most(n - 1, 1) for i, n, size in triples]
 
-    def element(*at: Expr) -> Expr:
-        triples = zip(at, x.shape, shape, strict=True)
-        return x(*(i if is_zero(own - size) else i * te.min(own - 1, index(1)) for i, own, size in triples))
 
-    return te.compute(shape, element, "stretched")
+def broadcast(x: te.Tensor, shape: Sequence[Expr]) -> te.Tensor:
+    return te.compute(shape, lambda *at: x(*broadcast_indices(at, plain(x.shape), plain(shape))), "broadcast")
 
 
 def embedded(

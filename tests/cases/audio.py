@@ -106,7 +106,7 @@ refusal("mfcc-fed-rate", "pin it with constants=", mfcc, uniform(0, 1, 1, 2, 33)
 refusal("mfcc-limits", "half the sample rate", lambda x: mfcc(x, 4000), uniform(0, 1, 1, 2, 33))
 refusal(
     "decode-wav",
-    "add --shape DecodeWav:0=800,1 --constant DecodeWav:1=16000",
+    r"Add shape={'DecodeWav:0': \[800, 1\]}, constants={'DecodeWav:1': 16000}",
     lambda: mfcc(spectrogram((wav := tf.audio.decode_wav("", 1, 800)).audio), wav.sample_rate),
 )
-refusal("decode-png", r"add --shape 'DecodePng:0=\?,\?,4'$", lambda: tf.io.decode_png("", 4) + 1)
+refusal("decode-png", r"Add shape={'DecodePng:0': \[None, None, 4\]}$", lambda: tf.io.decode_png("", 4) + 1)

@@ -86,7 +86,7 @@ case("found_cond-shapes", lambda x, f: tf.cond(f, lambda: x, lambda: x[1:]), nor
 refusal("cond-ranks", "must agree in rank", lambda x, f: tf.cond(f, lambda: x, lambda: x[1]), normal(3), YES)
 refusal(
     "cond-unsupported",
-    "RandomShuffle.*pin the learning phase",
+    "RandomShuffle.*'x1' switches between training and inference",
     lambda x, flag: tf.cond(flag, lambda: tf.random.shuffle(x), lambda: x),
     normal(3),
     NO,

@@ -55,7 +55,7 @@ def test_sizes_that_disagree_are_both_named():
     with pytest.raises(tvm_bn.Error, match=r"concat.*(6 is not 7|7 is not 6)"):
         model(np.ones((1, 7, 8, 4)))
     model = tvm_bn.compile(with_dynamic_shapes(tf.add, [(None, None)] * 2, [])[0])
-    with pytest.raises(tvm_bn.Error, match=r"'x1' must have shape \(2, 3\), but has \(2, 4\)"):
+    with pytest.raises(tvm_bn.Error, match="do not broadcast: 3 is not 4"):
         model(np.ones((2, 3)), np.ones((2, 4)))
 
 

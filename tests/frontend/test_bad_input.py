@@ -69,7 +69,7 @@ def test_bad_options(options, pattern):
 def test_an_unknown_shape_gets_the_flag_to_add():
     with tf.Graph().as_default() as graph:
         tf.nn.relu(tf.compat.v1.placeholder(tf.float32, None, "image"))
-    with pytest.raises(tvm_bn.Error, match="add --shape image=N,H,W,C"):
+    with pytest.raises(tvm_bn.Error, match=r"Add shape={'image': \[None, None\]}"):
         tvm_bn.compile(graph)
 
 

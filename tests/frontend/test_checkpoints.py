@@ -110,7 +110,7 @@ def test_an_input_pipeline_gets_the_option_that_cuts_it_off(tmp_path):
         tf.multiply(x, v1.Variable(2.0), "y")
         session.run(v1.global_variables_initializer())
         v1.train.Saver().save(session, str(tmp_path / "model"))
-    with pytest.raises(tvm_bn.Error, match=r"add --shape 'IteratorGetNext:0=\?,2,2,4'$"):
+    with pytest.raises(tvm_bn.Error, match=r"Add shape={'IteratorGetNext:0': \[None, 2, 2, 4\]}$"):
         tvm_bn.compile(tmp_path, outputs=["y"])
     assert_matches(tvm_bn.compile(tmp_path, shape={"IteratorGetNext:0": X.shape}, outputs=["y"])(X), X * 2)
 

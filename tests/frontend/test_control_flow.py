@@ -89,7 +89,7 @@ def test_leftovers_of_training_in_a_frozen_graph():
         model = tvm_bn.compile(graph, outputs=outputs[:1])
     for flag in (YES, NO):
         assert_all_match([model(x, flag)], run_in_tensorflow(graph, {"x0": x, "x1": flag}, outputs[:1]))
-    with pytest.raises(tvm_bn.Error, match=r"AssignAdd.*was frozen.*pin the learning phase"):
+    with pytest.raises(tvm_bn.Error, match=r"AssignAdd.*was frozen.*'x1' switches between training and inference"):
         tvm_bn.compile(graph, outputs=outputs[1:])
 
 

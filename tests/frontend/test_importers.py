@@ -236,7 +236,7 @@ def test_tags_choose_a_graph(tag_sets, tags, factor, tmp_path):
 @pytest.mark.parametrize(
     ("tag_sets", "tags", "pattern"),
     [
-        ([["train"], ["eval"]], None, "not evident; choose one of 'eval', 'train' with --tags"),
+        ([["train"], ["eval"]], None, "not evident; choose one of 'eval', 'train' with tags="),
         ([["serve", "tpu"], ["serve", "gpu"]], None, "choose one of 'gpu,serve', 'serve,tpu'"),
         ([["train"], ["serve", "gpu"]], ["serve"], "no graph with the tags 'serve'; choose one of 'gpu,serve'"),
         ([["serve"]], [1], "list of strings"),
@@ -290,7 +290,7 @@ def test_frozen_graph_of_2016(tmp_path):
 @pytest.mark.parametrize("versions", ["", "versions { }", "versions { producer: 21 }"])
 def test_old_scalar_shape_gives_way_to_the_users(versions, tmp_path):
     (path := tmp_path / "old.pbtxt").write_text(FROZEN_IN_2016.replace("versions { producer: 8 }", versions))
-    with pytest.raises(tvm_bn.Error, match="add --shape x=N,H,W,C"):
+    with pytest.raises(tvm_bn.Error, match=r"shape={'x': \[\w+, \w+, \w+, \w+\]}"):
         tvm_bn.compile(path)
     x = data(1, 2, 2, 3)
     assert_matches(tvm_bn.compile(path, shape={"x": (None, 2, 2, 3)})(x), (x - 2) / np.sqrt(np.float32(2.001)) + 2)
@@ -310,7 +310,9 @@ def test_missing_shapes_are_reported_together():
         a, b, c = (v1.placeholder(tf.float32, *each) for each in ([None, "a"], [None, "b"], [(None, 3), "c"]))
         tf.identity_n([a + c, tf.math.lgamma(b)], "y")
     for outputs in (["y:0", "b"], ["y:0", "y:1"]):
-        with pytest.raises(tvm_bn.Error, match=r"'a' has an unknown.*'b' has an unknown.*add --shape a=\S+ --shape b="):
+        with pytest.raises(
+            tvm_bn.Error, match=r"'a' has an unknown.*'b' has an unknown.*shape={'a': \[None, 3\], 'b': "
+        ):
             tvm_bn.compile(graph, outputs=outputs)
 
 

@@ -45,7 +45,7 @@ def test_the_trace_of_every_layer(api, name, variant):
     model = model_of(APIS[api], name, variant)
     is_refused = api == "keras3" and UNTRACEABLE.fullmatch(name)
     if is_refused:
-        with pytest.raises(tvm_bn.Error, match=r"cannot trace it.*add --shape x0="):
+        with pytest.raises(tvm_bn.Error, match=r"cannot trace it.*add shape={'x0': "):
             importers.load(model)
     dynamic = None if is_refused else importers.load(model)
     # It cannot trace an adaptive pool of a tiny input either.
@@ -85,7 +85,7 @@ def test_shape_is_applied_before_tracing():
         return tf.reduce_sum(x, 1) / x.shape[1]
 
     model = keras.Sequential([keras.Input((None, 2), name="x"), keras.layers.Lambda(mean, (2,))])
-    with pytest.raises(tvm_bn.Error, match=r"cannot trace it.*None.*add --shape x=1,N,2"):
+    with pytest.raises(tvm_bn.Error, match=r"cannot trace it.*None.*add shape={'x': \[1, N, 2\]}"):
         tvm_bn.compile(model)
     assert_matches(tvm_bn.compile(model, shape={"x:0": (None, 5, 2)})(data(3, 5, 2)), model(data(3, 5, 2)))
     with pytest.raises(tvm_bn.Error, match=r"'x' is declared with shape \(.*2\), but got \(1, 5, 3\)"):
@@ -113,7 +113,7 @@ def test_a_layer_that_reads_a_dynamic_size_is_refused(api, function, size):
     api = APIS[api]
     layer = type("Own", (api.layers.Layer,), {"call": function, "longest": 100})()
     model, x = api.Model(steps := api.Input((None, 2), name="x"), layer(steps)), data(3, size, 2)
-    with pytest.raises(tvm_bn.Error, match=r"other results than the model for inputs of shape .* add --shape x=1,N,2"):
+    with pytest.raises(tvm_bn.Error, match=r"other results than the model for inputs .* add shape={'x': \[1, N, 2\]}"):
         tvm_bn.from_tensorflow(model)
     assert_matches(importers.load(model, shape={"x": x.shape}).origin.function(tf.constant(x)).numpy(), model(x))
 

@@ -60,7 +60,7 @@ def test_weights_that_are_also_a_result_are_declined():
 
 def test_a_decoding_step_does_not_stack_its_cache_to_unstack_it():
     _, names = lowered(next(each for each in CASES if each.name == "attention-decoding").module())
-    assert sum("concatenate" in name for name in names) == 2
+    assert sum("concat" in name for name in names) == 2 and len(names) == 4, "they also slice, and nothing else copies"
 
 
 def test_tied_weights_are_stored_once():

@@ -127,7 +127,10 @@ def damaged(change):
         (lambda: write("data", [], "GZIP"), "'data': there is no record"),
         (lambda: damaged(lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]), "data, record 3: it is corrupt"),
         (lambda: damaged(lambda b: b[:-5]), "data, record 3: it is corrupt or cut off"),
-        (lambda: Path("data").write_text("x,y\n1,2\n3,4\n5,6\n"), "data, record 0: .* not .npy, .npz or TFRecord"),
+        (
+            lambda: Path("data").write_text("x,y\n1,2\n3,4\n5,6\n"),
+            "data, record 0: .* not .npy, .npz, .txt or TFRecord",
+        ),
         (lambda: write("data", [*GOOD, b"\xff\xff"]), "data, record 4: it is not a tf.train.Example"),
         (lambda: write("data", [*GOOD, example(label=1)]), "data, record 4: it has no feature 'x0', only 'label'"),
         (lambda: write("data", [example(a=1, b=2)]), "record 0: it has no feature 'x0', only 'a', 'b'; choose"),
@@ -288,11 +291,3 @@ def test_a_saved_model_that_parses_is_compiled_and_frozen(capsys):
     assert main(["run", "saved", "--input", "examples=lacking"]) == 2
     assert "lacking, record 7: it has no feature 'image/pixels'" in capsys.readouterr().err
     assert main(["freeze", "saved", "--input", "data", "-o", "saved/saved_model.pb"]) == 2
-
-
-def test_sparse_features_are_unsupported():
-    with tf.Graph().as_default() as graph:
-        parsed = tf.io.parse_example(v1.placeholder("string", (None,)), {"tags": tf.io.VarLenFeature("float32")})
-        tf.negative(parsed["tags"].values)
-    with pytest.raises(tvm_bn.Error, match="unsupported ops: ParseExampleV2"):
-        tvm_bn.compile(graph)

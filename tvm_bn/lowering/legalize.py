@@ -76,6 +76,7 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
         **dict.fromkeys(("relax.nn.softmax", "relax.nn.log_softmax"), _softmax),
         **dict.fromkeys(("relax.squeeze", "relax.expand_dims", "relax.flatten", "relax.nn.batch_flatten"), _view),
         **dict.fromkeys(formulas.OPERATORS, formulas.legalized),
+        "relax.broadcast_to": _broadcast,
         "relax.shape_to_tensor": _shape_to_tensor,
     }
     kept = ["relax.reshape", "relax.assert_op", COMPARE, SIZE_FROM, UNSHAPED]
@@ -186,6 +187,10 @@ def _take(tied: Sequence[convolutions.Packed], builder: relax.BlockBuilder, call
         return _stock(builder, call)
     gather = partial(indexing.batch_gather, axis=int(call.attrs.axis) % call.args[0].ty.ndim, batch_axes=0)
     return builder.call_te(gather, *call.args, primfunc_name_hint="take", primfunc_attrs=INJECTIVE)
+
+
+def _broadcast(builder: relax.BlockBuilder, call: Call) -> Expr:
+    return builder.call_te(indexing.broadcast, *call.args, primfunc_name_hint="broadcast_to")
 
 
 def _view(builder: relax.BlockBuilder, call: Call) -> Expr:

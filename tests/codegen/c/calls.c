@@ -9,10 +9,10 @@ int main(int count, char **arguments) {
     model_context *context = model_new();
     puts(model_instructions(context));
     for (char **end = arguments + count - 1; arguments < end;) {
-        for (int n = 0; model_input(n); n++) inputs[n] = read_npy(*++arguments, model_input(n), shapes[n]);
+        for (int n = 0; model_input(n); n++) inputs[n] = read_tensor(*++arguments, model_input(n), shapes[n]);
         model_status status = model_run(context, inputs, outputs);
         require(status == MODEL_OK, "the model failed", model_error(context));
-        for (int n = 0; model_output(n); n++) write_npy(*++arguments, model_output(n), &outputs[n]);
+        for (int n = 0; model_output(n); n++) write_tensor(*++arguments, model_output(n), &outputs[n]);
     }
     return 0;
 }

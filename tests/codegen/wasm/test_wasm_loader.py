@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
     def function(x, counts, flags):
         with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_min(counts) >= 0, data=["negative"])]):
-            total = tf.reduce_sum(x * x, axis=1) + tf.cast(counts, "float32")
+            total = tf.add_n([tf.reduce_sum(x * x, axis=1), tf.cast(counts, "float32")])
         return total, tf.logical_not(flags)
 
     graph, outputs = graph_of(function, np.zeros((2, 3), "f"), np.zeros(2, "i"), np.zeros(2, bool), batched=2)

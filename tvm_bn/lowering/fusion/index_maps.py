@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tvm.ir import Call, Expr
 
 from ...ir.operators import has_shape, op_name, shape_of
+from ...schedules.tensor.indexing import broadcast_indices
 from ...sizes.symbolic import Shape, index, is_natural, is_one, is_static, plain, product, ravel, same, unravel
 
 Indices = Sequence[Expr]
@@ -20,7 +21,7 @@ def source_indices(call: Call, at: Indices) -> Indices | None:
     if name == "relax.permute_dims":
         return [at[permutation(call).index(axis)] for axis in range(len(shape))]
     if name == "relax.broadcast_to":
-        return broadcast(at, shape)
+        return broadcast_indices(at, shape, shape_of(call))
     if name != "relax.strided_slice" or len(call.args) < 5:
         return None
     axes, starts, _, steps = (plain(each.fields) for each in call.args[1:])
