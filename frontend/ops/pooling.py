@@ -11,7 +11,7 @@ from tvm import relax
 from ...ir.folding import constant
 from ...ir.window_operators import PoolOp
 from ...schedules.math.scalars import is_float
-from ...schedules.nn import window_grad
+from ...schedules.nn import pool_grad
 from ...schedules.nn.window import Axis, extents, output_sizes, windowed
 from ...sizes.symbolic import Extent, product
 from ..emit.builder import Sizes, Static, Tensor, cast, dtype, emit, emit_te, like, shape
@@ -70,7 +70,7 @@ def max_pool_grad(x: Tensor, y: Tensor, dy: Tensor, *, given: Attributes) -> Ten
     x, y, dy = map(given.layout.to_last, (x, y, dy))
     dy = fitted(dy, shape(peaks := given.pooled(x)), "grad, with channels last,")
     y, window = fitted(y, shape(dy), "orig_output"), given.window(shape(x))
-    gradient, peaks = (window_grad.tied_max_pool_grad, y) if "3D" in given.op else (window_grad.max_pool_grad, peaks)
+    gradient, peaks = (pool_grad.tied_max_pool_grad, y) if "3D" in given.op else (pool_grad.max_pool_grad, peaks)
     dx = emit_te(windowed(gradient, window), extents(window), x, peaks, dy, name="max_pool_grad")
     return given.layout.from_last(dx)
 
@@ -87,7 +87,7 @@ def average_pool_grad(sizes: Sizes, dy: Tensor, *, given: Attributes) -> Tensor:
     dy, last = given.layout.to_last(dy), given.layout.reordered(sizes, "orig_input_shape")
     window = given.window(last)
     dy = fitted(dy, (last[0], *output_sizes(window), last[-1]), "grad, with channels last,")
-    definition = windowed(window_grad.average_pool_grad, window)
+    definition = windowed(pool_grad.average_pool_grad, window)
     return given.layout.from_last(emit_te(definition, extents(window), dy, name="avg_pool_grad"))
 
 

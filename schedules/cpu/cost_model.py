@@ -46,7 +46,8 @@ def conv_plans(conv: Conv, machine: Machine, has_constant_weights: bool) -> Iter
 
     def plans(cost: float, form: Winograd | None) -> Ranking[KernelPlan]:
         if form:
-            tiles = ((x, replace(tile, rows_outer=True)) for x, tile in _tiles(form.dense, machine, both_orders=False))
+            ranked = _tiles(form.dense, machine, both_orders=False)
+            tiles = ((x, replace(tile, rows_outer=True, row_block=0)) for x, tile in ranked)
             return ((cost * x, KernelPlan(tile, winograd=form.m, patches=form.patches)) for x, tile in tiles)
         # A CPU with AMX is slower at the dot product of vectors than at float32.
         if has_pairs and not machine.has_amx:

@@ -15,6 +15,7 @@ from ..passes.remainders import TILE_ROWS
 from ..tensor.reduce import IN_LANES
 from ..tiling import microkernel
 from ..tiling.stages import Stage, prepare, stages
+from ..tiling.strips import STRIPS
 from ..tiling.tile_fusion import BLOCKED, BY_ROWS, CLEARS_REGISTERS
 from .amx import AMX_LOOPS
 from .by_lane import BY_LANE
@@ -132,9 +133,9 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     )
     if machine.threaded and work >= machine.costs.parallel_multiplies and not result.is_blocked:
         _parallelize(sch, tasks)
-    if tile.row_block and not (tile.rows_outer or leading):
+    if tile.row_block and outer[-1] is row_tile and not result.is_blocked:
         sch.annotate(row_tile, BAND, tile.row_block)
-        collapsed(sch, outer)
+        collapsed(sch, _counting(sch, outer))
     if not tile.uses_amx:
         sch.decompose_reduction(stage.block, steps[0])
     return True
@@ -227,6 +228,34 @@ def reduce_along_rows(stage: Stage, machine: Machine) -> bool:
     return True
 
 
+def packing(stage: Stage, machine: Machine) -> bool:
+    """Copy into strips in the order of the source, which comes from memory."""
+    if not stage.has(STRIPS):
+        return False
+    sch, (*others, lane) = stage.sch, stage.loops
+    strip = others.pop(int(stage.node.annotations[STRIPS]))
+    sch.reorder(*others, strip, lane)
+    _vectorize(sch, lane, machine)
+    _share(stage, machine, others)
+    return True
+
+
+def transposes(stage: Stage, machine: Machine) -> bool:
+    """Go by squares of cache lines. A whole column of the source would fall into few of the cache's sets."""
+    *others, last = range(len(stage.shape))
+    axis = next((n for n in others if _is_read_contiguously(stage, n)), None)
+    if axis is None or _is_read_contiguously(stage, last) or not _is_flat(stage) or len(_loads(stage)) > 1:
+        return False
+    sch, loops = stage.sch, stage.loops
+    if not all(_is_multiple(sch, loops[n], LINE_COLUMNS) for n in (axis, last)):
+        return False
+    (down, row), (across, lane) = (sch.split(loops[n], [None, LINE_COLUMNS]) for n in (axis, last))
+    sch.reorder(*(tasks := [*loops[:axis], *loops[axis + 1 : last], down, across]), row, lane)
+    _vectorize(sch, lane, machine)
+    _share(stage, machine, tasks)
+    return True
+
+
 def elementwise(stage: Stage, machine: Machine) -> bool:
     """Vectorise along the last axis, or along several where the last is short."""
     sch, loops = stage.sch, stage.loops
@@ -258,6 +287,8 @@ _RULES: Sequence[Callable[[Stage, Machine], bool]] = (
     reduce_in_lanes,
     reduce_across_rows,
     reduce_along_rows,
+    packing,
+    transposes,
     elementwise,
 )
 
@@ -280,9 +311,12 @@ def _share(stage: Stage, machine: Machine, tasks: Sequence[LoopRV]) -> None:
 
 
 def _parallelize(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
-    # TVM drops a loop of one iteration, and its kind with it.
-    first = next((n for n, loop in enumerate(loops) if not is_one(sch.get(loop).extent)), 0)
-    sch.parallel(collapsed(sch, loops[first:]))
+    sch.parallel(collapsed(sch, _counting(sch, loops)))
+
+
+def _counting(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> Sequence[LoopRV]:
+    """Skip the outer loops of one iteration. TVM drops those, and their kinds with them."""
+    return loops[next((n for n, loop in enumerate(loops) if not is_one(sch.get(loop).extent)), 0) :]
 
 
 def _may_fuse(extents: Sequence[Extent]) -> bool:

@@ -1,5 +1,7 @@
 """Channels-last convolution in any number of dimensions. A dense layer is the case of none."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +10,8 @@ import numpy as np
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from ...sizes.symbolic import Extent, Shape, at_least, is_one, plain, product, same, unravel
-from ..math.elementwise import select
+from ...sizes.symbolic import Extent, Shape, at_least, ceil_div, index, is_one, plain, product, same, unravel
+from ..math.elementwise import add, multiply, select
 from ..math.scalars import cast, dtype_of, like, widen
 from ..tiling.dot_products import BFLOAT16_DOT, products, word_at
 from ..tiling.microkernel import Position, Tile, row_indices, tiled
@@ -193,6 +195,24 @@ def convolve(x: te.Tensor, packed: te.Tensor, conv: Conv, tile: Tile, window: tu
         groups=conv.column_groups,
         blocks=blocks,
     )
+
+
+def gathered(x: te.Tensor, weights: te.Tensor, window: tuple[Axis, ...]) -> te.Tensor:
+    """Define a depthwise convolution of a dilated input as one formula, over only the taps that meet data."""
+
+    def term(batch: Expr, outputs: Sequence[Expr], channel: Expr, steps: Sequence[int]) -> Expr:
+        offsets = [(a.before - o) % a.spread + n * a.spread for a, o, n in zip(window, outputs, steps, strict=True)]
+        positions = [axis.source(o, tap) // axis.spread for axis, o, tap in zip(window, outputs, offsets, strict=True)]
+        triples = zip(window, positions, offsets, strict=True)
+        inside = [each for axis, at, tap in triples for each in (index(0) <= at, at < axis.size, tap < axis.taps)]
+        value = multiply(widen(x(batch, *positions, channel)), widen(weights(*offsets, 0, channel)))
+        return where_all(inside, value, like(value, 0))
+
+    def element(batch: Expr, *rest: Expr) -> Expr:
+        steps = itertools.product(*(range(ceil_div(axis.taps, axis.spread)) for axis in window))
+        return functools.reduce(add, (term(batch, rest[:-1], rest[-1], each) for each in steps)).astype(dtype_of(x))
+
+    return te.compute((x.shape[0], *output_sizes(window), x.shape[-1]), element, "gathered")
 
 
 def _packed_rows(x: te.Tensor, conv: Conv, tile: Tile, blocks: list[int]) -> te.Tensor:

@@ -3,24 +3,27 @@
 dw = G' [sum over patches of (B d B') * (A' dy A)] G
 """
 
+from collections.abc import Callable
+
 from tvm import te, tirx
 from tvm.ir import Expr
 
-from ...sizes.symbolic import ceil_div, is_static, plain, product
+from ...sizes.symbolic import ceil_div, is_static, largest_divisor, plain, product, ravel
 from ..math.elementwise import select
 from ..math.scalars import like, widen
+from ..tensor.reduce import reduce
 from ..tiling.microkernel import Position, Tile, tiled
+from ..tiling.strips import in_strips
+from ..tiling.tile_fusion import MAX_BLOCK_BYTES
+from .filter_grad import MIN_PIXELS, chunk_pixels, input_strip
 from .small_matrices import row_times, small_matrix
 from .window import where_all
 from .winograd import Winograd
 
-# One float32 sum runs over all patches, so with more the direct form, which sums in chunks, is the accurate one.
-MAX_PATCHES = 4096
-
 
 def applies(plan: Winograd) -> bool:
     patches = product((plan.conv.shape[0], *plan.grid))
-    return is_static(patches) and 0 < patches <= MAX_PATCHES and plan.conv.features % plan.lanes == 0
+    return is_static(patches) and patches > 0 and plan.conv.features % plan.lanes == 0
 
 
 def transform_gradient(dy: te.Tensor, plan: Winograd) -> te.Tensor:
@@ -49,13 +52,28 @@ def transform_gradient(dy: te.Tensor, plan: Winograd) -> te.Tensor:
 
 def multiply(x: te.Tensor, dy: te.Tensor, tile: Tile) -> te.Tensor:
     """Define the batched GEMM of the transformed `x` and `dy`, which each have their patches on one axis."""
-    patch = te.reduce_axis((0, x.shape[2]), "patch")
+    (*sides, count, rows), columns = map(int, x.shape), int(dy.shape[-1])
+    step = largest_divisor(count, chunk_pixels(rows, columns))
+    step = step if step >= MIN_PIXELS // 4 else count
+    patch, leading = te.reduce_axis((0, step), "patch"), (*sides, *[count // step] * (step < count))
+
+    def packed(operand: te.Tensor, width: int) -> Callable[..., Expr]:
+        def element(i: Expr, j: Expr, *at: Expr) -> Expr:
+            return operand(i, j, ravel(at[:-1], (*leading[2:], step)), at[-1])
+
+        return in_strips(element, (*leading, step, int(operand.shape[-1])), len(leading), width, blocked=True)
+
+    # Strips that overflow the stack would go through memory again.
+    has_room = 4 * step * (rows + columns) <= MAX_BLOCK_BYTES
+    read_dy, read_x = packed(dy, tile.columns), packed(x, has_room * input_strip(rows, columns))
 
     def accumulate(at: Position) -> Expr:
-        term = x(*at.leading, patch, at.row) * dy(*at.leading, patch, at.column)
+        term = read_x(*at.leading, patch, at.row) * read_dy(*at.leading, patch, at.column, tile=(at.block, at.lane))
         return te.sum(where_all(at.has_row + at.has_column, term, like(term, 0)), axis=patch)
 
-    return tiled("products", plain((*x.shape[:2], x.shape[3], dy.shape[3])), tile, accumulate, lambda total, _: total)
+    shape, blocks = (*leading, rows, columns), [1] * len(leading)
+    parts = tiled("products", shape, tile, accumulate, lambda total, _: total, blocks=blocks)
+    return reduce(parts, "sum", [2], keepdims=False) if step < count else parts
 
 
 def transform_products(products: te.Tensor, plan: Winograd) -> te.Tensor:

@@ -8,9 +8,9 @@ from tvm import te, tirx
 from tvm.ir import Expr
 
 from ...sizes.symbolic import index, is_zero, plain
-from ..math.elementwise import relu
+from ..math.elementwise import clip, relu
 from ..math.opaque import intrinsic
-from ..math.scalars import widen
+from ..math.scalars import like, widen
 from .chunks import Tiling, View
 from .moments import Moments, double, moments
 from .per_channel import PerChannelKernel, at_lane, coefficient, spread
@@ -31,6 +31,8 @@ class BatchNorm(PerChannelKernel):
     relu: bool = False
     epsilon: float | None = None
     factor: float | None = None
+    # Whether its Relu is a Relu6.
+    is_capped: bool = False
 
     result = "y"
     full_size = ("x", "side_input", "y")
@@ -84,7 +86,9 @@ class BatchNorm(PerChannelKernel):
             value = (x[o, c, i].astype(dtype) - centre) * gain + shift
             if "side_input" in given:
                 value += given["side_input"][o, c, i].astype(dtype)
-            return (relu(value) if self.relu else value).astype(self.dtype)
+            if self.relu:
+                value = clip(value, like(value, 0), like(value, 6)) if self.is_capped else relu(value)
+            return value.astype(self.dtype)
 
         y = Role.RESULT.stage(view.shape, element, "y")
         return [y, self._statistics(batch, given)] if batch else [y]

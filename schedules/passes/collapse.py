@@ -57,8 +57,9 @@ def _collapsed(outer: tirx.For) -> tirx.For:
     extents = plain(loop.extent for loop in counting)
     values = {loop.loop_var: tirx.const(0, loop.loop_var.ty.dtype) for loop in nest}
     indices, setup = unravel(flat, extents), []
-    if BAND in nest[-1].annotations and len(counting) == 2:
-        indices = _in_bands(flat, extents[0], extents[1], int(nest[-1].annotations[BAND]))
+    if BAND in nest[-1].annotations and not any(is_one(loop.extent) for loop in nest[-2:]):
+        *leading, within = unravel(flat, [*extents[:-2], extents[-2] * extents[-1]])
+        indices = [*leading, *_in_bands(within, extents[-2], extents[-1], int(nest[-1].annotations[BAND]))]
         if not is_static(*extents):
             # In registers, or the simplifier would copy these long expressions into every unrolled statement.
             cells = [scratch("index", 1, "int64")[index(0)] for _ in indices]

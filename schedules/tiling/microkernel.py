@@ -106,7 +106,7 @@ class Tile:
     # Weights are packed in panels as wide as the tile. If not, this wide, and read `vector` columns at a time.
     panel: int = 0
     vector: int = 0
-    # Cache blocking, unless `rows_outer`: this many tiles of rows go through all columns together. 0 is all of them.
+    # Cache blocking, where rows are innermost: this many tiles of rows go through all columns together. 0 is all.
     row_block: int = 0
     # Whether the accumulators are AMX tile registers, rather than vectors.
     uses_amx: bool = False

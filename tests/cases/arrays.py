@@ -271,3 +271,4 @@ case("identities", passed_through, normal(3, 2), batched=1)
 case(
     "outputs-repeated_input_and_constant", lambda x: [y := x + 1, y, x, tf.constant(np.arange(5))], normal(4), batched=1
 )
+case("transpose-squares", lambda x: [tf.transpose(x, [2, 1, 0]), -tf.transpose(x, [1, 2, 0])], normal(32, 3, 48))

@@ -69,6 +69,29 @@ for name, (x, w, options) in CONVOLUTIONS.items():
             normal(*w),
             batched=name in ("3x3", "pointwise", "explicit"),
         )
+for name, (x, w, stride) in {
+    "chunks": ((8, 32, 34, 5), (3, 3, 5, 37), 2),
+    "bands": ((2, 9, 8, 70), (3, 3, 70, 90), 2),
+    "pointwise": ((9, 16, 32, 67), (1, 1, 67, 65), 1),
+    "winograd": ((3, 56, 56, 64), (3, 3, 64, 80), 1),
+}.items():
+    case(
+        f"filter_grad-packed-{name}",
+        lambda x, w, stride=stride: gradients(tf.nn.conv2d(x, w, stride, "SAME"), w),
+        normal(*x),
+        normal(*w),
+        batched=name == "chunks",
+    )
+
+
+def padded_depthwise(x, w):
+    """MobileNet's strided layer, and a stride that is longer than the window."""
+    padded = tf.pad(tf.nn.relu6(x), [[0, 0], [1, 2], [0, 1], [0, 0]])
+    pairs = (w, 2), (w[:2, :3], 3)
+    return [gradients(tf.nn.depthwise_conv2d(padded, each, [1, s, s, 1], "VALID"), [x, w]) for each, s in pairs]
+
+
+case("depthwise_grads-padded", padded_depthwise, normal(2, 11, 14, 19), normal(5, 5, 19, 1), batched=1)
 for name, (x, w, stride, padding) in DEPTHWISE.items():
     case(
         f"depthwise_grads-{name}",
@@ -157,6 +180,16 @@ for data_format in FORMATS:
         case(name, two_orders(data_format, training), *specs, batched=2 * (len(data_format) == 4))
 
 
+def as_keras_writes(x, scale, offset, stored):
+    """Batch norms of plain arithmetic: in training, without an offset, and frozen. `x` has other readers too."""
+    mean, variance = tf.nn.moments(x, [0, 1, 2])
+    y = tf.nn.relu6(4 * tf.nn.batch_normalization(x, mean, variance, offset, scale, 1e-3))
+    y = tf.nn.relu6(tf.nn.batch_normalization(y, *tf.nn.moments(y, [0, 1, 2]), None, 4 * scale, 1e-3))
+    y = tf.nn.batch_normalization(y + x, stored, stored**2, offset, scale, 1e-1)
+    return [mean, variance, *gradients(y, [x, scale, offset])]
+
+
+case("batch_norm_grad-arithmetic", as_keras_writes, normal(3, 5, 4, 11), normal(11), normal(11), normal(11), batched=1)
 case(
     "broadcast_gradient_args",
     lambda a, b: tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(a), s1=tf.shape(b)),

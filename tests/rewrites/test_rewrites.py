@@ -91,6 +91,8 @@ def test_near_misses_are_not_folded(name):
     [
         (lambda x, y: tf.nn.relu(x + y), "one kernel with the residual add and Relu"),
         (lambda x, y: tf.nn.relu(y) + x, "one kernel with Relu"),
+        (lambda x, y: tf.nn.relu6(y), "one kernel with Relu6"),
+        (lambda x, y: [tf.nn.relu(y), tf.nn.relu6(y)], ALONE),
         (lambda x, y: y + x[:1], ALONE),
         (lambda x, y: [y, tf.nn.relu(y)], ALONE),
     ],
@@ -115,6 +117,22 @@ def test_moments_with_normalisation_are_training_mode(function):
     fates, ops = compiled(function, IMAGE)
     assert fates == [("training", ALONE)]
     assert not ops["relax.mean"]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 3)])
+def test_the_gradient_of_arithmetic_takes_no_pass_for_its_sums(axes):
+    def function(x, dy, scale):
+        mean, variance = tf.nn.moments(x, axes, keepdims=len(scale.shape) > 1)
+        y = tf.nn.batch_normalization(x, mean, variance, scale, scale, 1e-3)
+        return [y, mean, variance, *tf.gradients(y, [x, scale], dy)]
+
+    _, ops = compiled(function, IMAGE, IMAGE, normal(8) if axes == (0, 1, 2) else normal(1, 6, 1, 1))
+    assert (ops["tvm_bn.batch_norm"], ops["tvm_bn.batch_norm_grad"], ops["relax.mean"], ops["relax.sum"]) == (
+        1,
+        1,
+        0,
+        0,
+    )
 
 
 def with_other_gain(x):

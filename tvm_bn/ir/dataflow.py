@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 
 import numpy as np
 import tvm
@@ -102,6 +102,14 @@ class Dataflow:
     def readers_outside_branches(self, var: Var) -> list[Var]:
         """Return the variables whose bindings read `var`, in program order."""
         return self._readers.get(var, [])
+
+    def is_defined(self, value: object) -> bool:
+        """Tell whether the current rule has passed the binding of `value`, if it has one."""
+        return self.value(value) is None or self.builder.lookup_binding(value) is not None
+
+    @functools.cached_property
+    def outside_branches(self) -> KeysView[Var]:
+        return dict.fromkeys(each.var for block in self._body.blocks for each in block.bindings).keys()
 
     @functools.cached_property
     def _readers(self) -> dict[Var, list[Var]]:

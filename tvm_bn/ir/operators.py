@@ -121,13 +121,15 @@ def _fixed(scalar: Any) -> float | None:
 class BatchNormOp(PerChannelOp):
     factor: Any = 1.0
     relu: bool = False
+    # Whether its Relu is a Relu6. Only training has one, since inference folds the whole activation into a layer.
+    is_capped: bool = False
 
     operator = BATCH_NORM
     order = batch_norm.OPERANDS
 
     @property
     def kernel(self) -> batch_norm.BatchNorm:
-        return batch_norm.BatchNorm(*self._common, self.relu, _fixed(self.epsilon), _fixed(self.factor))
+        return batch_norm.BatchNorm(*self._common, self.relu, _fixed(self.epsilon), _fixed(self.factor), self.is_capped)
 
     @property
     def full_size(self) -> list[str]:

@@ -11,7 +11,7 @@ from tvm import relax, te
 from tvm.ir import Call, DictAttrs, Expr, Op
 
 from ..base.declines import Declined
-from ..schedules.nn import conv, pool, window_grad
+from ..schedules.nn import conv, filter_grad, pool
 from ..schedules.nn.integer_conv import IntegerConv, Plan, average_quantized
 from ..schedules.nn.window import Axis, Window, extents, output_sizes, windowed, with_extents
 from ..schedules.tiling.microkernel import Tile
@@ -192,7 +192,7 @@ def _infer_filter_grad(call: Call, builder: relax.BlockBuilder) -> relax.Type:
 
 
 def _legalize_filter_grad(builder: relax.BlockBuilder, call: Call) -> Expr:
-    definition = partial(window_grad.filter_grad, conv=FilterGradOp.of(call).kernel, tile=Tile())
+    definition = partial(filter_grad.filter_grad, conv=FilterGradOp.of(call).kernel, tile=Tile())
     return call_windowed(builder, definition, _window_of(call), call.args[:2], "filter_grad")
 
 

@@ -15,7 +15,7 @@ from ..ir.folding import constant
 from ..ir.operators import OPAQUE, TAKES_EPILOGUE, dtype_of, op_name, reshape, shape_of
 from ..ir.window_operators import ConvOp, FilterGradOp, call_windowed
 from ..schedules.math.scalars import widen
-from ..schedules.nn import conv, window_grad, winograd_grad
+from ..schedules.nn import conv, filter_grad, winograd_grad
 from ..schedules.nn.winograd import Winograd
 from ..schedules.plan import KernelPlan
 from ..schedules.scheduler import Scheduler, best
@@ -116,17 +116,17 @@ def _winograd(builder: relax.BlockBuilder, form: Winograd, tile: Tile, prologue:
     return _call(builder, finish, form.conv, prologue, [packed, patches, products], "winograd_output")
 
 
-def filter_grad(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
+def weights_gradient(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Expr:
     kernel = FilterGradOp.of(call).kernel
     *_, taps, depth, features = kernel.weights_shape
-    # Each tap is a GEMM with a row for every input channel.
-    like_dense = conv.Conv((depth, depth), (), features // kernel.groups, 1, kernel.dtype)
+    plan = replace(best(scheduler.conv_plans(kernel)), patches=0)
+    form = _form(kernel, plan) if plan.winograd and winograd_grad.applies(_form(kernel, plan)) else None
+    like_dense = conv.Conv((depth if form else taps * depth, depth), (), features // kernel.groups, 1, kernel.dtype)
     plans = scheduler.vector_plans(taps, features) if kernel.is_depthwise else scheduler.conv_plans(like_dense)
     tile = chosen(call, (each for each in plans if isinstance(each, KernelPlan))).tile
-    plan = replace(best(scheduler.conv_plans(kernel)), patches=0)
-    if plan.winograd and winograd_grad.applies(form := _form(kernel, plan)):
+    if form:
         return _winograd_filter_grad(builder, form, replace(tile, rows_outer=True), *call.args[:2])
-    definition = partial(window_grad.filter_grad, conv=kernel, tile=tile)
+    definition = partial(filter_grad.filter_grad, conv=kernel, tile=tile)
     return call_windowed(builder, definition, kernel.window, call.args[:2], "filter_grad")
 
 

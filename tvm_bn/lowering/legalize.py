@@ -69,7 +69,7 @@ def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
         **{kind.operator: partial(_batch_norm, kind, scheduler, finished) for kind in (BatchNormOp, BatchNormGradOp)},
         CONV: lambda builder, call: convolutions.legalized(scheduler, builder, call, note=note),
         INTEGER_CONV: partial(_integer_conv, scheduler),
-        FILTER_GRAD: partial(convolutions.filter_grad, scheduler),
+        FILTER_GRAD: partial(convolutions.weights_gradient, scheduler),
         "relax.matmul": partial(_matmul, scheduler),
         POOL: partial(_pool, scheduler),
         **{f"relax.{kind}": _reduce for kind in reduce.KINDS},

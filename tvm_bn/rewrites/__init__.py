@@ -19,6 +19,7 @@ from . import (
     lookup_tables,
     quantized_ops,
     recognition,
+    shared_passes,
     slices,
     strides,
 )
@@ -72,7 +73,7 @@ def _with_integer_layers(mod: tvm.IRModule) -> tvm.IRModule:
 
 def optimize(mod: tvm.IRModule) -> tvm.IRModule:
     return apply(
-        with_layers(mod),
+        with_layers(apply(mod, *shared_passes.rules())),
         convolutions.absorb_pool_padding,
         fold_constant,
         epilogues.reshape_input_instead,
@@ -82,6 +83,7 @@ def optimize(mod: tvm.IRModule) -> tvm.IRModule:
         batch_norms.fuse_side_input,
         batch_norms.fuse_relu,
         batch_norms.fuse_relu_beside_statistics,
+        convolutions.gather_depthwise,
         convolutions.split_phases,
         fold_constant,
         epilogues.before_interleaving,

@@ -1,6 +1,7 @@
 """Fold batch norm into the layer before it, or fuse it with what follows."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tvm
@@ -91,12 +92,10 @@ def fuse_relu(var: Var, call: Call, flow: Dataflow) -> Expr | None:
 
 
 def fuse_relu_beside_statistics(var: Var, call: Call, flow: Dataflow) -> Expr | None:
-    """Fuse a Relu into a training batch norm whose statistics are read too, and then drop the redundant Relu."""
-    if op_name(call) == "relax.nn.relu" and isinstance(item := flow.value(call.args[0]), relax.TupleGetItem):
-        source = flow.latest(item.tuple_value)
-        return (
-            call.args[0] if item.index == 0 and op_name(source) == BATCH_NORM and BatchNormOp.of(source).relu else None
-        )
+    """Fuse a Relu or Relu6 into a training batch norm, whose statistics may be read too, and then drop it."""
+    if (is_capped := _is_capped(call)) is not None and isinstance(item := flow.value(call.args[0]), relax.TupleGetItem):
+        op = BatchNormOp.of(source) if op_name(source := flow.latest(item.tuple_value)) == BATCH_NORM else None
+        return call.args[0] if item.index == 0 and op and op.relu and op.is_capped >= is_capped else None
     if op_name(call) != BATCH_NORM or not (op := BatchNormOp.of(call)).training or op.relu:
         return None
     items = [(each, flow.value(each)) for each in flow.readers_outside_branches(var)]
@@ -104,8 +103,17 @@ def fuse_relu_beside_statistics(var: Var, call: Call, flow: Dataflow) -> Expr | 
         return None
     results = [each for each, item in items if item is not None and item.index == 0]
     readers = [reader for each in results for reader in flow.readers_outside_branches(each)]
-    is_rectified = all(flow.call(each, "relax.nn.relu") is not None for each in readers)
-    return replace(op, relu=True).call() if is_rectified and 0 < len(readers) == sum(map(flow.uses, results)) else None
+    caps = {_is_capped(flow.value(each)) for each in readers}
+    if len(readers) < sum(map(flow.uses, results)) or caps not in ({False}, {True}):
+        return None
+    return replace(op, relu=True, is_capped=True in caps).call()
+
+
+def _is_capped(call: Any) -> bool | None:
+    """Tell a Relu6 from a Relu. Anything else gives `None`."""
+    if op_name(call) == "relax.clip" and [getattr(each, "value", None) for each in call.args[1:]] == [0, 6]:
+        return True
+    return False if op_name(call) == "relax.nn.relu" else None
 
 
 def _sole_batch_norm(y: Expr, flow: Dataflow) -> BatchNormOp | None:

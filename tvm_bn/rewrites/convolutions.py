@@ -13,13 +13,27 @@ from tvm.ir import Call, Expr, Var
 from ..base.declines import Declined
 from ..base.errors import format_shape
 from ..ir.dataflow import Dataflow
-from ..ir.operators import dtype_of, has_shape, op_name, reshape, shape_of
-from ..ir.window_operators import CONV, POOL, ConvOp, PoolOp, channels_last, untiled
+from ..ir.operators import INJECTIVE, dtype_of, has_shape, op_name, reshape, shape_of
+from ..ir.window_operators import (
+    CONV,
+    FILTER_GRAD,
+    POOL,
+    ConvOp,
+    FilterGradOp,
+    PoolOp,
+    call_windowed,
+    channels_last,
+    untiled,
+)
+from ..schedules.nn import conv
 from ..schedules.nn.window import Axis, output_sizes
 from ..schedules.tensor import indexing
 from ..sizes.symbolic import ceil_div, index, is_static, is_zero, readable, same, simplify
 
 _CONV = re.compile(r"relax\.nn\.conv([123])d(_transpose)?")
+# A longer formula would be slower than splitting phases.
+MAX_GATHERED_TERMS = 9
+
 _POOL = re.compile(r"relax\.nn\.(max|avg)_pool([123])d")
 
 
@@ -90,10 +104,10 @@ def _counted(window: Sequence[Axis], call: Call, layout: str) -> tuple[Axis, ...
 
 def absorb_padding(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """Fold zero padding of the spatial axes into the convolution's own padding."""
-    pad = flow.call(call.args[0], "relax.nn.pad") if op_name(call) == CONV else None
+    pad = flow.call(call.args[0], "relax.nn.pad") if op_name(call) in (CONV, FILTER_GRAD) else None
     if pad is None or (widths := spatial_padding(pad)) is None:
         return None
-    op = ConvOp.of(call)
+    op = (ConvOp if op_name(call) == CONV else FilterGradOp).of(call)
     if not op.window or any(axis.spread > 1 for axis in op.window):
         return None
     return replace(op, x=pad.args[0], window=widened(op.window, widths)).call()
@@ -128,6 +142,20 @@ def spatial_padding(pad: Call, fill: int = 0) -> list[int] | None:
     widths = list(map(int, pad.attrs.pad_width))
     adds_fill = pad.attrs.pad_mode == "constant" and pad.attrs.pad_value == fill and min(widths) >= 0
     return widths[2:-2] if adds_fill and not any(widths[:2] + widths[-2:]) else None
+
+
+def gather_depthwise(var: Var, call: Call, flow: Dataflow) -> Expr | None:
+    """Write out a transposed depthwise convolution's few terms, so that it fuses with its readers in one pass."""
+    op = ConvOp.of(call) if op_name(call) == CONV else None
+    if op is None or all(axis.spread == 1 for axis in op.window) or not op.kernel.is_depthwise:
+        return None
+    terms = math.prod(ceil_div(axis.taps, axis.spread) for axis in op.window)
+    is_plain = all((axis.stride, axis.dilation) == (1, 1) for axis in op.window) and dtype_of(op.weights) == dtype_of(
+        var
+    )
+    if not is_plain or op.kernel.features > op.groups or terms > MAX_GATHERED_TERMS:
+        return None
+    return call_windowed(flow.builder, conv.gathered, op.window, [op.x, op.weights], "transposed_depthwise", INJECTIVE)
 
 
 def split_phases(var: Var, call: Call, flow: Dataflow) -> Expr | Declined | None:

@@ -20,8 +20,8 @@ def adopt_arithmetic(var: Var, call: Call, flow: Dataflow) -> Expr | None:
     """
     if op_name(call) != "relax.add" or not has_shape(call) or dtype_of(call) != "float32":
         return None
-    for scaled, shift in _either_order(call):
-        for x, gain in _either_order(flow.sole_call(scaled, "relax.multiply")):
+    for scaled, shift in either_order(call):
+        for x, gain in either_order(flow.sole_call(scaled, "relax.multiply")):
             if not has_shape(x) or not same(shape_of(x), shape_of(call)):
                 continue
             for factors, epsilon in _gains(gain, flow):
@@ -61,21 +61,21 @@ def _over_the_batch(call: Call, name: str) -> Expr | None:
     (x, scale, offset), attrs = call.args, call.attrs
     if not has_shape(x) or dtype_of(x) != "float32" or not (attrs.scale and attrs.center):
         return None
-    axis, reduced = int(attrs.channel_axis) % x.ty.ndim, {int(each) % x.ty.ndim for each in attrs.axes}
-    if reduced != set(range(x.ty.ndim)) - {axis} or not is_static(*shape_of(x)[axis:]):
+    axis, others = int(attrs.channel_axis) % x.ty.ndim, {int(each) % x.ty.ndim for each in attrs.axes}
+    if others != set(range(x.ty.ndim)) - {axis} or not is_static(*shape_of(x)[axis:]):
         return None
     return BatchNormOp({"x": x, "scale": scale, "offset": offset}, axis, True, attrs.epsilon, name=name).y()
 
 
-def _either_order(call: Call | None) -> list[tuple[Expr, Expr]]:
+def either_order(call: Call | None) -> list[tuple[Expr, Expr]]:
     return [] if call is None else [(call.args[0], call.args[1]), (call.args[1], call.args[0])]
 
 
 def _gains(gain: Expr, flow: Dataflow) -> Iterator[tuple[dict[str, Expr], float]]:
-    scaled = [(r, {"scale": scale}) for r, scale in _either_order(flow.call(gain, "relax.multiply"))]
+    scaled = [(r, {"scale": scale}) for r, scale in either_order(flow.call(gain, "relax.multiply"))]
     for r, scale in [(gain, {}), *scaled]:
         if (root := flow.call(r, "relax.rsqrt")) is not None:
-            for variance, epsilon in _either_order(flow.call(root.args[0], "relax.add")):
+            for variance, epsilon in either_order(flow.call(root.args[0], "relax.add")):
                 if (value := flow.constant(epsilon)) is not None and value.size == 1:
                     yield {"variance": variance, **scale}, value.item()
             if flow.constant(root.args[0]) is not None:
@@ -86,7 +86,7 @@ def _gains(gain: Expr, flow: Dataflow) -> Iterator[tuple[dict[str, Expr], float]
 def _shift(shift: Expr, gain: Expr, flow: Dataflow) -> dict[str, Expr] | None:
     difference = flow.call(shift, "relax.subtract")
     product = flow.call(shift if difference is None else difference.args[1], "relax.multiply")
-    for factor in (factor for factor, other in _either_order(product) if other.same_as(gain)):
+    for factor in (factor for factor, other in either_order(product) if other.same_as(gain)):
         if difference is not None:
             return {"mean": factor, "offset": difference.args[0]}
         if (negated := flow.call(factor, "relax.negative")) is not None:
@@ -97,10 +97,10 @@ def _shift(shift: Expr, gain: Expr, flow: Dataflow) -> dict[str, Expr] | None:
 
 
 def _batch_norm(x: Expr, vectors: dict[str, Expr], epsilon: float, name: str, flow: Dataflow) -> Expr | None:
-    axis = _channel_axis(x, list(vectors.values()))
+    axis = channel_axis(x, list(vectors.values()))
     if axis is None:
         return None
-    mean, variance = (_unshaped(vectors[key], flow) for key in ("mean", "variance"))
+    mean, variance = (unshaped(vectors[key], flow) for key in ("mean", "variance"))
     training = _is_average(mean, x, axis, flow) and _is_variance(variance, x, mean, axis, flow)
     if training:
         del vectors["mean"], vectors["variance"]
@@ -111,7 +111,7 @@ def _batch_norm(x: Expr, vectors: dict[str, Expr], epsilon: float, name: str, fl
     return BatchNormOp({"x": x, **flat}, axis, training, epsilon, name=name).y()
 
 
-def _channel_axis(x: Expr, vectors: list[Expr]) -> int | None:
+def channel_axis(x: Expr, vectors: list[Expr]) -> int | None:
     """Return the one axis of `x` along which all of `vectors` run, once they are broadcast."""
     sizes = shape_of(x)
     if len(sizes) < 2 or not all(map(has_shape, vectors)):
@@ -122,15 +122,15 @@ def _channel_axis(x: Expr, vectors: list[Expr]) -> int | None:
     return axis if is_static(*sizes[axis:]) and all(same(each, expected) for each in aligned) else None
 
 
-def _unshaped(expr: Expr, flow: Dataflow) -> Expr:
+def unshaped(expr: Expr, flow: Dataflow) -> Expr:
     while (call := flow.call(expr, "relax.reshape")) is not None:
         expr = call.args[0]
     return expr
 
 
-def _averaged(expr: Expr, axis: int, flow: Dataflow) -> Expr | None:
-    """Return the tensor of which `expr` is the mean over all axes but `axis`."""
-    call = flow.call(expr, "relax.mean")
+def reduced(expr: Expr, name: str, axis: int, flow: Dataflow) -> Expr | None:
+    """Return the tensor of which `expr` is the reduction `name` over all axes but `axis`."""
+    call = flow.call(expr, name)
     if call is None or call.attrs.axis is None or not call.attrs.keepdims:
         return None
     rank = call.args[0].ty.ndim
@@ -138,7 +138,7 @@ def _averaged(expr: Expr, axis: int, flow: Dataflow) -> Expr | None:
 
 
 def _is_average(expr: Expr, x: Expr, axis: int, flow: Dataflow) -> bool:
-    return x.same_as(_averaged(expr, axis, flow))
+    return x.same_as(reduced(expr, "relax.mean", axis, flow))
 
 
 def _is_variance(expr: Expr, x: Expr, mean: Expr, axis: int, flow: Dataflow) -> bool:
@@ -148,7 +148,8 @@ def _is_variance(expr: Expr, x: Expr, mean: Expr, axis: int, flow: Dataflow) -> 
         if bound is None or bound.any():
             return False
     corrected = flow.call(expr, "relax.subtract")
-    squares = flow.call(_averaged(expr if corrected is None else corrected.args[0], axis, flow), "relax.square")
+    average = expr if corrected is None else corrected.args[0]
+    squares = flow.call(reduced(average, "relax.mean", axis, flow), "relax.square")
     deviation = None if squares is None else flow.call(squares.args[0], "relax.subtract")
     if squares is None or deviation is None or not (x.same_as(deviation.args[0]) and mean.same_as(deviation.args[1])):
         return False

@@ -203,7 +203,7 @@ def _fates(source: Source, interface: Interface, mod: tvm.IRModule) -> tuple[lis
     def fate(op: BatchNormOp | None) -> str:
         if op is None:
             return "folded into the layer before it"
-        fused = ["the residual add"] * ("side_input" in op.operands) + ["Relu"] * op.relu
+        fused = ["the residual add"] * ("side_input" in op.operands) + ["Relu6" if op.is_capped else "Relu"] * op.relu
         return f"one kernel with {' and '.join(fused)}" if fused else "a kernel of its own"
 
     recognized = recognize(mod)

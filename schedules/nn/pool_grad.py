@@ -1,7 +1,6 @@
-"""Gradients of convolution filters and pools. Each result gathers its terms, so every sum has a fixed order."""
+"""Gradients of pools. Each result gathers its terms, so every sum has a fixed order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tvm import te, tirx
 from tvm.ir import Expr
@@ -9,14 +8,7 @@ from tvm.ir import Expr
 from ...sizes.symbolic import (
     ceil_div,
     index,
-    is_static,
-    largest_divisor,
-    plain,
-    product,
     ravel,
-    simplify,
-    typical,
-    unravel,
 )
 from ..math.elementwise import (
     absolute,
@@ -31,46 +23,11 @@ from ..math.elementwise import (
     subtract,
 )
 from ..math.scalars import dtype_of, like, widen
-from ..tensor.reduce import reduce
-from ..tiling.microkernel import Position, Tile, tiled
-from .conv import Conv, padded
 from .pool import covered
-from .window import Axis, Window, read, tap_count, taps, where_all
+from .window import Window, read, tap_count, taps, where_all
 
-# Each tile of a filter's gradient reads every pixel, so pixels are taken in chunks that stay in the L2 cache.
-CHUNK_PIXELS = 1024
 # TensorFlow's tolerance for ties in `MaxPool3DGrad`.
 TIE_DISTANCE = 1e-5
-
-
-def filter_grad(x: te.Tensor, dy: te.Tensor, conv: Conv, tile: Tile, window: tuple[Axis, ...]) -> te.Tensor:
-    """Define the gradient as `(*taps, channels // groups, features)`. GEMM rows are channels, or taps if depthwise."""
-    conv = replace(conv, shape=plain(x.shape), window=window)
-    if any(axis.is_padded for axis in conv.window):
-        x, conv = padded(x, conv, Tile())
-    depth, width = conv.channels // conv.groups, conv.features // conv.column_groups
-    *line_shape, length, _ = plain(dy.shape)
-    lines = product(line_shape)
-    step = largest_divisor(product(filter(is_static, line_shape)), CHUNK_PIXELS // max(typical(length), 1))
-    line, pixel = te.reduce_axis((0, step), "line"), te.reduce_axis((0, length), "pixel")
-
-    def accumulate(at: Position) -> Expr:
-        chunk, *offsets = at.leading
-        batch, *outputs = *unravel(chunk * step + line, line_shape), pixel
-        if conv.is_depthwise:
-            offsets, channel = [*offsets, at.row], at.column // (conv.features // conv.groups)
-        else:
-            channel = at.group * depth + at.row
-        positions = [axis.source(o, tap) for axis, o, tap in zip(conv.window, outputs, offsets, strict=True)]
-        term = widen(x(batch, *positions, channel)) * widen(dy(batch, *outputs, at.group * width + at.column))
-        return te.sum(where_all(at.has_row + at.has_column, term, like(term, 0)), axis=[line, pixel])
-
-    shape, row_axes = (simplify(lines // step), *conv.weights_shape), 1 + conv.is_depthwise
-    parts = tiled(
-        "parts", shape, tile, accumulate, lambda total, _: total, row_axes=row_axes, groups=conv.column_groups
-    )
-    total = reduce(parts, "sum", [0], keepdims=False)
-    return te.compute(total.shape, lambda *at: total(*at).astype(conv.dtype), "filter_grad")
 
 
 def average_pool_grad(dy: te.Tensor, window: Window) -> te.Tensor:
