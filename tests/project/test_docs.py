@@ -29,10 +29,14 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
-def test_python_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    """Only the pages that change the process or start others get their own, since its imports take ten seconds."""
+    monkeypatch.chdir(tmp_path)
+    Path("example.py").write_text("\n".join(blocks(page, "python")))
+    if page.stem in ("cluster", "relay"):
+        subprocess.run([sys.executable, "example.py"], check=True)
+    else:
+        runpy.run_path("example.py", run_name="__main__")
 
 
 def test_commands_on_the_example_model_run(tmp_path, monkeypatch):

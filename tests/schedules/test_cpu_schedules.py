@@ -69,7 +69,7 @@ RULES = {
     "sum_of_few_channels": (lambda x: tf.reduce_sum(tf.reshape(x, (-1, 6)), 1), [["reduce_along_rows", "elementwise"]]),
     "transpose": (lambda x: tf.transpose(tf.reshape(x, (784, 48))), [["transposes"]]),
     "filter_grad": (
-        lambda x: tf.compat.v1.nn.conv2d_backprop_filter(x, (1, 1, 48, 96), tf.tile(x, [1, 1, 1, 2]), [1] * 4, "SAME"),
+        lambda x: tf.compat.v1.nn.conv2d_backprop_filter(x, (1, 1, 48, 288), tf.tile(x, [1, 1, 1, 6]), [1] * 4, "SAME"),
         [["elementwise"], ["packing", "register_tiles", "reduce_across_rows", "elementwise"]],
     ),
     "arithmetic": (lambda x: tf.tanh(x) * 2 + x, [["elementwise"]]),

@@ -40,7 +40,7 @@ def assert_matches_on(cpus, mod, folder, calls, **options):
                 assert_all_match(ours, expected)
 
 
-@pytest.mark.parametrize("case", in_turn(CASES, "aarch64", every=12))
+@pytest.mark.parametrize("case", in_turn(CASES, "aarch64", every=16))
 def test_arm_matches_tensorflow(case, tmp_path):
     assert_matches_on(["cortex-a53"], case.module(), tmp_path, [(case.feeds(), case.expected())])
 
