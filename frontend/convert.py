@@ -1,6 +1,5 @@
 """Convert a model's graph, as far as that is possible, to a Relax module."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,9 +15,9 @@ from ..ir.dataflow import count_uses, tidy
 from ..ir.folding import Evaluator, constant
 from ..ir.operators import INITIAL_STATE, OUTPUT_NAMES, STRINGS, UNREAD_STATE, tensor_type
 from ..sizes.symbolic import Extent, Shape, dynamic_dim
-from ..sizes.symbolic import variables as dimensions
 from . import remedies
 from .emit import strings
+from .emit.broadcasting import MustUnify
 from .emit.builder import Builder, current
 from .emit.input_sizes import TEXT_BYTES, InputSizes
 from .emit.interpreter import Context, Scope
@@ -43,7 +42,6 @@ class Conversion:
     # Pairs of dimensions that are checked for equality on every call.
     equalities: list[tuple[Extent, Extent]]
     evaluator: Evaluator
-    broadcasts: set[Var] | None
     has_data_dependent_shapes: bool = False
 
     @property
@@ -94,13 +92,12 @@ def _to_fixed_point(source: Source, interface: Interface, sizes: InputSizes) -> 
     state: dict[str, str] = {}
     kept, is_read, graphs = dict(interface.variables), bool(interface.variables), dict[Graph, int]()
     while True:
-        conversion = _convert(source, interface, sizes, state, VariableState(kept), graphs)
-        context, compared = conversion.scope.context, dimensions(*itertools.chain(*conversion.equalities))
-        if conversion.broadcasts and (
-            conversion.broadcasts.intersection(compared) or (conversion.mod is None and not context.updates)
-        ):
+        try:
+            conversion = _convert(source, interface, sizes, state, VariableState(kept), graphs)
+        except MustUnify:
             sizes.may_broadcast = False
             continue
+        context = conversion.scope.context
         names = (context.handles.get(each) for each in origins(failures(conversion.results)))
         wanted = [name for name in names if name in context.stored]
         is_read |= any(not name.startswith(ENTROPY) for name in wanted)
@@ -156,12 +153,12 @@ def _convert(
         texts = [n for n, each in enumerate(results) if isinstance(each, Strings)]
         spans, written = strings.in_one_pool([strings.compacted(x) for x in results if isinstance(x, Strings)])
     results = [spans[texts.index(n)] if n in texts else each for n, each in enumerate(results)]
+    if (apart := builder.broadcasts) and (apart & builder.compared or (failures(results) and not context.updates)):
+        raise MustUnify
     if failures(results):
         results = [_with_doubts(each, interface) for each in results]
         required = [each for each in interface.inputs if each.required]
-        return Conversion(
-            interface, required, results, scope, None, builder.equalities, builder.evaluator, builder.broadcasts
-        )
+        return Conversion(interface, required, results, scope, None, builder.equalities, builder.evaluator)
 
     fields = [*results, *[written] * bool(texts), *variables.values.values()]
     body = builder.blocks.normalize(relax.SeqExpr(blocks, fields[0] if len(fields) == 1 else relax.Tuple(fields)))
@@ -185,7 +182,6 @@ def _convert(
         mod,
         builder.equalities,
         builder.evaluator,
-        builder.broadcasts,
         builder.has_data_dependent_shapes,
     )
 

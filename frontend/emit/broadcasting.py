@@ -1,7 +1,7 @@
 """Broadcast operands whose shapes may be dynamic, and apply scalar functions to them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from tvm import relax, te, tirx
 from tvm.ir import Expr, Var
@@ -25,6 +25,13 @@ from ...sizes.symbolic import (
 )
 from .builder import Tensor, current, emit, emit_te, like, rank, shape
 from .checks import compare, require_equal, with_shape
+
+# TVM is slow to simplify the maximum of more dimensions than this.
+MAX_APART = 3
+
+
+class MustUnify(Exception):
+    """Dimensions that meet in a broadcast cannot stay apart, so the conversion has to start again."""
 
 
 def pointwise(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
@@ -60,7 +67,11 @@ def _broadcast_size(first: Extent, second: Extent) -> Extent:
     """Return the larger of two dimensions that either may be 1. Of two that were computed, take the first."""
     builder = current()
     if builder.broadcasts is not None and builder.depth == 1 and _is_given(first) and _is_given(second):
-        return at_least(first, second)
+        # In one order, so that equal sets of dimensions give one expression, which does not grow from layer to layer.
+        sizes = sorted(variables(first, second), key=lambda size: size.name)
+        if len(sizes) > MAX_APART or not builder.compared.isdisjoint(sizes):
+            raise MustUnify
+        return reduce(at_least, sizes)
     return second if is_usually_one(first) or is_static(second) else first
 
 

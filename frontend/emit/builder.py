@@ -39,6 +39,7 @@ class Builder:
         self.has_data_dependent_shapes = False
         # Pairs of dimensions that are checked for equality on every call.
         self.equalities: list[tuple[Extent, Extent]] = []
+        self.compared: set[Var] = set()
         # The dynamic dimensions that broadcast if they prove to be 1, or `None` if they must be equal instead.
         self.broadcasts: set[Var] | None = set() if may_broadcast else None
         self.depth, self._numbers = 0, itertools.count(1)

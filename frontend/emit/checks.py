@@ -58,6 +58,7 @@ def require_equal(first: Sequence[Extent], second: Sequence[Extent], message: st
             raise Error(message)
         if not is_zero(a - b):
             builder.equalities += [(a, b)] * (builder.depth == 1)
+            builder.compared.update(variables(a, b) * (builder.depth == 1))
             compare(a, b, message, equal=True, shown=2)
 
 

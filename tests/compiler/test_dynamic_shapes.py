@@ -59,6 +59,21 @@ def test_sizes_that_disagree_are_both_named():
         model(np.ones((2, 3)), np.ones((2, 4)))
 
 
+def test_dimensions_that_stay_apart_give_one_expression_however_deep():
+    def function(x, *others):
+        for each in others * 8:
+            x = each + tf.tanh(x) * x
+        return x
+
+    mod, calls = with_dynamic_shapes(function, [(None, 2)] * 3, [[(1, 2), (4, 2), (1, 2)], [(3, 2), (1, 2), (3, 2)]])
+    assert str(mod["main"].body.body.ty).count("max") == 2
+    model = tvm_bn.compile(mod)
+    for feeds, expected in calls:
+        assert_all_match(model.run(feeds), expected)
+    many = with_dynamic_shapes(function, [(None, 2)] * 9, [])[0]["main"]
+    assert len({str(x.ty) for x in many.params}) == 1
+
+
 def test_a_size_beyond_the_limit_is_refused_and_the_model_runs_on(tmp_path):
     Case("fill", lambda sizes: tf.fill(sizes, 2.0), (np.ones(3, "int64"),)).compile().save(tmp_path / "fill.so")
     model = tvm_bn.load(tmp_path / "fill.so")
