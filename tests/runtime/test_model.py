@@ -50,7 +50,7 @@ def test_a_float_input_takes_integers(model, dtype):
         (lambda model: model(A, x0=A), "'x0' was given twice"),
         (lambda model: model.run({"x0": A, "y": B}), "no input 'y'"),
         (lambda model: model.run([A, B]), "takes a dict"),
-        (lambda model: model(A, B.T), r"'x1' must have shape \(\?, 3\), but has \(3, 2\)"),
+        (lambda model: model(A, B.T), r"'x1' must have shape \(3, 3\), but has \(3, 2\)"),
         (lambda model: model(A, B[[0, 1, 0]]), "do not broadcast: 2 is not 3"),
         (lambda model: model(A[0], B), r"'x0' must have shape \(\?, 3\)"),
         (lambda model: model(A, B.astype("int32") + 2**24), "'x1' must have dtype float32, but has int32"),
