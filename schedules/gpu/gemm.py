@@ -19,7 +19,7 @@ from ..math.scalars import like
 from ..passes.long_sums import BLOCK_TERMS, MAX_FLOAT32_TERMS
 from ..tiling.statements import allocate, assign, scratch, sequence, serial, unrolled, when
 from .contraction import Contraction
-from .loops import THREADS, barrier, copy_run, for_threads, launch
+from .loops import THREADS, barrier, copy_run, for_threads, launch, with_all_registers
 from .multipliers import OuterProducts, TensorCores, has_mma
 from .nest import Nest
 from .shared_tiles import SLICE_WORDS, Multiplier, SharedTile, word_length
@@ -155,7 +155,7 @@ def _blocks(
             serial(plan.rows // slab, write_slab),
         )
 
-    return launch(product(grid), 1, THREADS, body)
+    return launch(product(grid), 1, THREADS, lambda *at: with_all_registers(body(*at)))
 
 
 def _summed(sums: tirx.Buffer, slices: Extent, is_long: bool, multiply: Callable[[Expr], Stmt]) -> Stmt:

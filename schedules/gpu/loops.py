@@ -17,6 +17,8 @@ THREADS = 256
 # The widest load or store. Every tensor that a kernel takes starts at a multiple of it.
 VECTOR_BYTES = 16
 THREAD_AXES = ("blockIdx.x", "threadIdx.y", "threadIdx.x")
+# TVM's name for the second argument of `__launch_bounds__`.
+MIN_BLOCKS = "tirx.launch_bounds_min_blocks_per_sm"
 
 
 def launch(blocks: Extent, height: int, width: int, body: Callable[[Expr, Expr, Expr], Stmt]) -> Stmt:
@@ -27,6 +29,11 @@ def launch(blocks: Extent, height: int, width: int, body: Callable[[Expr, Expr, 
         axis = tirx.IterVar(Range.from_min_extent(index(0), index(extent)), var, tirx.IterVar.ThreadIndex, tag)
         statement = tirx.AttrStmt(axis, "thread_extent", index(extent), statement)
     return statement
+
+
+def with_all_registers(body: Stmt) -> Stmt:
+    """Mark the body of a launch as content with one block on a multiprocessor. ptxas otherwise spills to fit more."""
+    return tirx.AttrStmt(0, MIN_BLOCKS, 1, body)
 
 
 def for_threads(count: Extent, body: Callable[[Expr], Stmt]) -> Stmt:

@@ -16,7 +16,7 @@ from ..passes.flat_buffers import flatten_buffers
 from ..passes.narrow_indices import narrow_indices
 from ..passes.opaque_expansion import expand_intrinsics
 from ..tiling.statements import sequence
-from .loops import THREAD_AXES
+from .loops import MIN_BLOCKS, THREAD_AXES
 
 # TVM's `CallingConv::kDeviceKernelLaunch`.
 _KERNEL_CONVENTION = 2
@@ -58,6 +58,8 @@ def _device_function(func: tirx.PrimFunc, views: Sequence[tirx.DeclBuffer], laun
         "tirx.kernel_launch_params": list(THREAD_AXES),
         "tirx.noalias": "tirx.noalias" in func.attrs,
     }
+    if isinstance(bound := launch.body.body.body, tirx.AttrStmt) and bound.attr_key == MIN_BLOCKS:
+        attributes[MIN_BLOCKS] = bound.value.value
     blocks, height, width = (simplify(each.value) for each in (launch, launch.body, launch.body.body))
     # Functions of one module may share no variables.
     own = s_tir.renew_defs(tirx.PrimFunc(parameters, body)).with_attrs(attributes)

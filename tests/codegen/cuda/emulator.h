@@ -14,7 +14,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __uint_as_float(x) __builtin_bit_cast(float, (uint32_t)(x))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // Blocks run one after another. The attribute goes first, where C++ wants it.
 #define SHARED(alignment) alignas(alignment) __attribute__((section("shared_memory"))) static
 #define UNTRACED __attribute__((no_sanitize("kernel-address")))

@@ -52,7 +52,7 @@ def emulated(source, traces=False):
     """For each kernel of CUDA C: its name, its entry point, the sizes of its parameters, and its `Counters`."""
     kernels = "".join(re.findall(r'(?s)(?:// Tensor cores|extern "C" __global__).*', source))
     kernels = re.sub(r"__shared__ alignas\(", "SHARED(", kernels)
-    found = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\((.*)\) \{\n((?:.+\n)*?)\}\n", kernels)
+    found = re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\) )?(\w+)\((.*)\) \{\n((?:.+\n)*?)\}\n", kernels)
     entries = "".join(
         f'extern "C" int run_{name}(uint blocks, uint x, uint y, void** arguments) {{'
         f"return emulator::launch({name}, {int('_sync' in body)}, blocks, x, y, arguments); }}\n"
