@@ -11,8 +11,10 @@ from ..nn.attention import Attention
 from ..nn.conv import Conv
 from ..nn.integer_conv import IntegerConv
 from ..norm.per_channel import PerChannelKernel
+from ..passes.collapse import collapse
+from ..passes.lone_row import split_lone_row
 from ..passes.long_sums import sum_in_blocks
-from ..passes.multiversioning import split_versions
+from ..passes.multiversioning import split_short_loops, split_versions
 from ..passes.remainders import split_remainders
 from ..plan import KernelPlan
 from ..scheduler import Fusion
@@ -60,8 +62,9 @@ class CpuScheduler:
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         sch, _ = general.schedule(func, self.machine)
         func = remove_blocks(prefetch_weights(sch.mod["main"], self.machine.costs))
-        func = fuse_tiles(func, general.kind_of_blocks(sch, self.machine))
-        return split_versions(split_remainders(accumulated(sum_in_blocks(func, self.machine.lanes))))
+        func = fuse_tiles(collapse(split_lone_row(func)))
+        func = split_remainders(accumulated(sum_in_blocks(func, self.machine.lanes)))
+        return split_versions(split_short_loops(func))
 
     def schedule_plainly(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         return split_versions(split_remainders(accumulated(remove_blocks(func))))

@@ -41,7 +41,7 @@ def amx_tile(conv: Conv, words: int, usual: Tile) -> Tile | None:
     # Tiles of equal height, which fit even one example of a dynamic batch.
     fewest = max(assuming(conv.rows, 1), 1)
     rows, columns = ceil_div(fewest, ceil_div(fewest, 2 * SIDE)), SIDE * min(2, ceil_div(conv.features, SIDE))
-    tile = replace(usual, rows=rows, columns=columns, row_block=0, uses_amx=True)
+    tile = replace(usual, rows=rows, columns=columns, row_block=0, has_remainder=False, lone_row_tiles=0, uses_amx=True)
     # No row of a matrix can be skipped.
     may_overhang = bool(tile.down(conv.rows).holds(index(0)))
     return None if may_overhang or rows < MIN_ROWS else tile

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from ...base.declines import Declined
-from ...sizes.symbolic import Extent, ceil_div, is_static, product, round_up, smallest, typical
+from ...sizes.symbolic import Extent, assuming, ceil_div, is_static, product, round_up, smallest, typical
 from ..math.scalars import accumulator
 from ..nn import winograd
 from ..nn.conv import Conv
@@ -51,7 +51,7 @@ def conv_plans(conv: Conv, machine: Machine, has_constant_weights: bool) -> Iter
             return ((cost * x, KernelPlan(tile, winograd=form.m, patches=form.patches)) for x, tile in tiles)
         # A CPU with AMX is slower at the dot product of vectors than at float32.
         if has_pairs and not machine.has_amx:
-            return ((cost * x, KernelPlan(tile, "pairs")) for x, tile in _tiles(words, machine))
+            return ((cost * x, KernelPlan(tile, "pairs")) for x, tile in _tiles(words, machine, has_remainder=not conv.window))
         is_half = accumulator(conv.dtype) != conv.dtype
         is_reused = typical(product(conv.result_shape[:-1])) >= machine.costs.min_pixels_to_widen
         plan = KernelPlan(Tile(), "widened" if is_half and is_reused and has_constant_weights else "plain")
@@ -100,7 +100,8 @@ def integer_plans(layer: IntegerConv, machine: Machine) -> Iterator[KernelPlan]:
         if dot:
             is_unrolled = dot.accumulates and layer.run <= machine.costs.unrolled_steps * dot.depth
             registers = registers * 2 // 3 if is_unrolled else registers - dot.scratch
-        tiles = [tile for _, tile in _tiles(layer.like_float(dot), replace(machine, registers=registers))]
+        ranked = _tiles(layer.like_float(dot), replace(machine, registers=registers), has_remainder=not layer.conv.window)
+        tiles = [tile for _, tile in ranked]
         if machine.has_amx and dot and dot.operand == "uint8" and dot.accumulates:
             tiles[:0] = filter(None, [amx.amx_tile(layer.conv, ceil_div(layer.run, dot.depth), tiles[0])])
         yield from (KernelPlan(tile, dot=name) for tile in tiles)
@@ -132,16 +133,28 @@ def _tiles(conv: Conv, machine: Machine, *, both_orders: bool = True, has_remain
         for height in range(1, costs.max_rows + 1)
         if _registers(height, vectors, by_lane, costs.loads_first) <= machine.registers
     ]
-    has_remainder = has_remainder and not is_static(rows)
+    has_cached_weights = 4 * tap_count(conv.window) * depth * conv.features <= costs.cached_weight_bytes
+    # An image of dynamic size is not expected to be one pixel, but a sequence may well be one token.
+    may_be_lone = has_remainder and conv.is_pointwise and (smallest(rows) if conv.window else assuming(rows, 1)) == 1
+    has_lone_row = may_be_lone and not (is_static(rows) and has_cached_weights)
+    has_remainder = has_lone_row or (has_remainder and not is_static(rows))
+    if has_lone_row and not has_cached_weights:
+        fitting = [size for size in fitting if size[0] >= costs.memory_streams]
+
+    def together(height: int, vectors: int) -> int:
+        """Divide the tiles of columns into one group for a single row, or into an even number, which threads share."""
+        count = conv.column_groups * ceil_div(width, vectors * lanes)
+        return has_lone_row * (count if count <= height else ceil_div(count, round_up(ceil_div(count, height), 2)))
 
     def slots(size: tuple[int, int], guess: Guess) -> float:
         height, vectors = size
+        if has_lone_row and guess(rows) == 1:
+            return _slots(1, vectors * together(*size), 1, width, by_lane, machine)
         left = guess(rows) % height * has_remainder
         whole = _slots(height, vectors, guess(rows) - left, width, by_lane, machine)
         return whole + (left and _slots(left, vectors, left, width, by_lane, machine))
 
     sizes = _ranked(fitting, slots, rows)
-    has_cached_weights = 4 * tap_count(conv.window) * depth * conv.features <= costs.cached_weight_bytes
     row_blocks = ceil_div(typical(rows) * conv.channels * 4, costs.cached_input_bytes) * conv.is_pointwise
 
     def tile(height: int, vectors: int, is_usual_order: bool) -> Tile:
@@ -151,7 +164,7 @@ def _tiles(conv: Conv, machine: Machine, *, both_orders: bool = True, has_remain
         rows_outer = suits == is_usual_order
         block = ceil_div(count, round_up(row_blocks, 2)) if row_blocks > 1 and not rows_outer else 0
         usual = Tile(height, vectors * lanes, rows_outer, may_overlap=True, panel=panel, vector=lanes)
-        return replace(usual, row_block=block, has_remainder=has_remainder)
+        return replace(usual, row_block=block, has_remainder=has_remainder, lone_row_tiles=together(height, vectors))
 
     others = ((cost * costs.other_order_penalty, tile(*size, False)) for cost, size in sizes * both_orders)
     return heapq.merge(((cost, tile(*size, True)) for cost, size in sizes), others, key=itemgetter(0))

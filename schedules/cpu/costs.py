@@ -31,6 +31,8 @@ class Costs:
     cached_input_bytes: int = 600 << 10
     # Fewer tiles of rows than this would be shared unevenly among threads.
     min_row_tiles: int = 4
+    # Larger weights come from memory at full speed only in this many streams, unless they are prefetched.
+    memory_streams: int = 4
     # A guess, which only ranks the other loop order after the one that suits the cache.
     other_order_penalty: float = 1.1
     # Half-precision weights that meet this many pixels are widened at compile time. With fewer, fetching dominates.
@@ -50,6 +52,8 @@ class Costs:
     # --- Threads. These are low, because a layer on one thread must fetch what the other threads have just written.
     parallel_elements: int = 1 << 13
     parallel_multiplies: int = 1 << 18
+    # A dynamic kernel below these gets a parallel version too, if this many times its estimate would reach them.
+    max_growth: int = 32
     # In multiply-adds: to store a result, and to fetch a weight.
     result_cost: int = 32
     fetch_cost: int = 16

@@ -7,10 +7,12 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir.schedule import LoopRV
 
-from ...sizes.symbolic import Extent, ceil_div, collect, is_one, is_static, largest_divisor, same, typical
+from ...sizes.symbolic import Extent, ceil_div, collect, is_one, is_static, largest_divisor, product, same, typical
 from ..nn.small_matrices import SMALL_MATRIX
 from ..passes.collapse import BAND, collapsed
 from ..passes.guards import PEEL, UNSWITCH
+from ..passes.lone_row import COLUMN_TILES, ROW_TILES
+from ..passes.multiversioning import MIN_PARALLEL
 from ..passes.remainders import TILE_ROWS
 from ..tensor.reduce import IN_LANES
 from ..tiling import microkernel
@@ -29,6 +31,7 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tuple[s_tir.Schedule, lis
     remaining = [stage for stage in stages(sch) if not any(each.is_tiled for each in stage.producers)]
     for stage in remaining:
         _cut_into_blocks(stage, machine)
+    _share_blocks(sch, machine)
     return sch, [next(rule for rule in _RULES if rule(stage, machine)).__name__ for stage in remaining]
 
 
@@ -48,16 +51,14 @@ def _cut_into_blocks(stage: Stage, machine: Machine) -> None:
             sch.annotate(blocks, CLEARS_REGISTERS, 1)
 
 
-def kind_of_blocks(sch: s_tir.Schedule, machine: Machine) -> tirx.ForKind:
-    """Decide whether the loop over a function's cache blocks is parallel."""
-    work = sum(
-        stage.iterations * (1 if stage.is_tiled else machine.costs.result_cost)
-        for stage in stages(sch)
-        if stage.is_blocked
-    )
-    return (
-        tirx.ForKind.PARALLEL if machine.threaded and work >= machine.costs.parallel_multiplies else tirx.ForKind.SERIAL
-    )
+def _share_blocks(sch: s_tir.Schedule, machine: Machine) -> None:
+    """Give threads the cache blocks. `fuse_tiles` takes the kind of the merged loop from the last stage."""
+    if blocked := [stage for stage in stages(sch) if stage.is_blocked]:
+        work = sum(stage.iterations * (1 if stage.is_tiled else machine.costs.result_cost) for stage in blocked)
+        loops = sch.get_loops(blocked[-1].block)
+        tasks = loops[: len(loops) - len(blocked[-1].loops)]
+        if (least := _min_parallel(sch, tasks, work / machine.costs.parallel_multiplies, machine)) is not None:
+            sch.annotate(tasks[0], MIN_PARALLEL, least)
 
 
 def as_written(stage: Stage, machine: Machine) -> bool:
@@ -131,8 +132,11 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     work = stage.iterations * max(1, machine.costs.fetch_cost // max(rows, 1)) + machine.costs.result_cost * math.prod(
         map(typical, stage.shape)
     )
-    if machine.threaded and work >= machine.costs.parallel_multiplies and not result.is_blocked:
-        _parallelize(sch, tasks)
+    if not result.is_blocked:
+        _parallelize(sch, tasks, work / machine.costs.parallel_multiplies, machine)
+    if tile.lone_row_tiles and not result.is_blocked:
+        sch.annotate(row_tile, ROW_TILES, 1)
+        sch.annotate(block, COLUMN_TILES, tile.lone_row_tiles)
     if tile.row_block and outer[-1] is row_tile and not result.is_blocked:
         sch.annotate(row_tile, BAND, tile.row_block)
         collapsed(sch, _counting(sch, outer))
@@ -302,16 +306,28 @@ def _vectorize(sch: s_tir.Schedule, loop: LoopRV, machine: Machine) -> None:
 
 
 def _share(stage: Stage, machine: Machine, tasks: Sequence[LoopRV]) -> None:
-    if not machine.threaded or stage.iterations < machine.costs.parallel_elements or stage.is_blocked:
-        return
     # Each fused loop costs a division per task, so take only as many as give the threads enough to share.
     counts = [_extent(stage.sch, loop) for loop in tasks]
     enough = next((n for n in range(1, len(tasks)) if math.prod(counts[:n]) >= 128), len(tasks))
-    _parallelize(stage.sch, tasks[:enough])
+    if not stage.is_blocked:
+        _parallelize(stage.sch, tasks[:enough], stage.iterations / machine.costs.parallel_elements, machine)
 
 
-def _parallelize(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> None:
-    sch.parallel(collapsed(sch, _counting(sch, loops)))
+def _parallelize(sch: s_tir.Schedule, loops: Sequence[LoopRV], work: float, machine: Machine) -> None:
+    if (least := _min_parallel(sch, loops, work, machine)) is not None:
+        sch.parallel(tasks := collapsed(sch, _counting(sch, loops)))
+        sch.annotate(tasks, MIN_PARALLEL, least)
+
+
+def _min_parallel(sch: s_tir.Schedule, loops: Sequence[LoopRV], work: float, machine: Machine) -> int | None:
+    """Return how many iterations of these loops are worth threads: 0 for any number, or `None` for none.
+
+    `work` is the estimate for all of them, as a multiple of the least that is worth threads.
+    """
+    tasks = product(sch.get(loop).extent for loop in loops)
+    if not machine.threaded or work * (1 if is_static(tasks) else machine.costs.max_growth) < 1:
+        return None
+    return 0 if work >= 1 else math.ceil(typical(tasks) / work)
 
 
 def _counting(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> Sequence[LoopRV]:

@@ -9,7 +9,6 @@ from tvm.ir import Expr, TensorLoad
 from tvm.ir.transform import Pass, Sequential
 
 from ...sizes.symbolic import index, is_one, is_static, product
-from ..passes.collapse import collapse
 from ..passes.flat_buffers import flatten_buffers
 from ..passes.guards import hoist_guards, peel, unswitch
 from ..passes.opaque_expansion import expand_intrinsics
@@ -35,7 +34,6 @@ def remove_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.Apply(_zero_unit_axes),
-        tirx.transform.Apply(collapse),
     ]
     return Sequential(passes)(tvm.IRModule({"main": with_element_alignment(func)}))["main"]
 

@@ -5,7 +5,10 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, Op
 
-from ...sizes.symbolic import collect
+from ...sizes.symbolic import collect, is_static, typical
+
+# Loop annotation: threads share the loop if it has at least this many iterations.
+MIN_PARALLEL = "tvm_bn.min_parallel"
 
 tvm.ir.register_op_attr("tvm_bn.expected", "TCallEffectKind", tirx.CallEffectKind.Pure.value)
 tvm.ir.register_op_attr("tvm_bn.expected", "TScriptPrinterName", "expected")
@@ -35,5 +38,26 @@ def split_versions(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     condition = tirx.all(*(call.args[0] for call in marked))
     both = tirx.IfThenElse(condition, version(True), tvm_ffi.structural_map(version(False), (tirx.For, rolled)))
-    func = func.with_body(tirx.stmt_seq(*(each for each in statements if isinstance(each, tirx.AllocBuffer)), both))
+    buffers = [each for each in statements if isinstance(each, tirx.AllocBuffer)]
+    return with_own_variables(func.with_body(tirx.stmt_seq(*buffers, both)))
+
+
+def split_short_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Branch between a parallel and a serial version of each loop that has `MIN_PARALLEL`. Expects no blocks."""
+
+    def versions(loop: tirx.For) -> tirx.Stmt:
+        if MIN_PARALLEL not in loop.annotations:
+            return loop
+        least, kinds = int(loop.annotations[MIN_PARALLEL]), (tirx.ForKind.PARALLEL, tirx.ForKind.SERIAL)
+        shared, alone = (tirx.For(loop.loop_var, loop.min, loop.extent, kind, loop.body) for kind in kinds)
+        if not least or is_static(loop.extent):
+            return shared if not least or typical(loop.extent) >= least else alone
+        return tirx.IfThenElse(loop.extent >= least, shared, alone)
+
+    body = tvm_ffi.structural_map(func.body, (tirx.For, versions))
+    return func if body.same_as(func.body) else with_own_variables(func.with_body(body))
+
+
+def with_own_variables(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Rename what copies of a statement define twice."""
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]

@@ -7,6 +7,7 @@ from tvm.ir import Call, Expr, Op
 from tvm.tirx import ForKind, Stmt
 
 from ...sizes.symbolic import collect, index, substitute
+from .multiversioning import with_own_variables
 
 # Loop annotation: the loop runs over the rows of a register tile, in its reduction or in its epilogue.
 TILE_ROWS = "tvm_bn.tile_rows"
@@ -23,15 +24,19 @@ def has_row(row: Expr, rows: Expr) -> Expr:
 
 def split_remainders(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Branch in each tile on the rows that are left. Expects no blocks."""
-    if not _tests(func.body):
+    if not row_tests(func.body):
         return func
     body = tvm_ffi.structural_map(func.body, (tirx.SeqStmt, _split))
     body = tvm_ffi.structural_map(body, (Call, lambda x: x.args[0] < x.args[1] if x.op.same_as(_HAS_ROW) else x))
-    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func.with_body(body)}))["main"]
+    return with_own_variables(func.with_body(body))
 
 
-def _tests(root: Stmt) -> list[Call]:
+def row_tests(root: Stmt) -> list[Call]:
     return [call for call in collect(root, Call) if call.op.same_as(_HAS_ROW)]
+
+
+def with_all_rows(statement: Stmt) -> Stmt:
+    return tvm_ffi.structural_map(statement, (Call, lambda x: tirx.const(True) if x.op.same_as(_HAS_ROW) else x))
 
 
 def _row_loops(root: Stmt) -> list[tirx.For]:
@@ -44,7 +49,7 @@ def _split(tile: tirx.SeqStmt) -> Stmt:
     *statements, epilogue = tile.seq
     start = max((n + 1 for n, each in enumerate(statements) if isinstance(each, tirx.BufferStore)), default=0)
     position, reduction = statements[:start], statements[start:]
-    if not any(map(_row_loops, reduction)) or not (loops := _row_loops(epilogue)) or not (tests := _tests(loops[0])):
+    if not any(map(_row_loops, reduction)) or not (loops := _row_loops(epilogue)) or not (tests := row_tests(loops[0])):
         return tile
     (row, rows), height = tests[0].args, int(loops[0].extent)
     left = rows - substitute(row, {loops[0].loop_var: index(0)})
@@ -63,5 +68,4 @@ def _with_rows(statement: Stmt, count: Expr, kind: ForKind = ForKind.UNROLLED) -
     def cut(loop: tirx.For) -> tirx.For:
         return tirx.For(loop.loop_var, loop.min, count, kind, loop.body) if TILE_ROWS in loop.annotations else loop
 
-    rules = [(tirx.For, cut), (Call, lambda call: tirx.const(True) if call.op.same_as(_HAS_ROW) else call)]
-    return tvm_ffi.structural_map(statement, rules)
+    return tvm_ffi.structural_map(with_all_rows(statement), (tirx.For, cut))

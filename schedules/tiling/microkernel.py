@@ -116,6 +116,8 @@ class Tile:
     masks_padding: bool = False
     # Whether the last tile of a dynamic number of rows gets a shorter microkernel, rather than overlap or overhang.
     has_remainder: bool = False
+    # With remainders: a single row goes through this many tiles of columns at once. 0 leaves it a remainder.
+    lone_row_tiles: int = 0
     # On a GPU: which of the tiled GEMM's ranked block plans to take, if the reduction is a GEMM.
     block_plan: int = 0
 
@@ -124,7 +126,7 @@ class Tile:
         return replace(self, columns=lanes, panel=self.panel or self.columns, vector=lanes)
 
     def down(self, rows: Extent) -> Cover:
-        has_remainder = self.has_remainder and not is_static(rows)
+        has_remainder = self.has_remainder and (self.lone_row_tiles > 0 or not is_static(rows))
         return Cover(rows, self.rows, self.may_overlap and not has_remainder, has_remainder)
 
     def across(self, columns: Extent) -> Cover:

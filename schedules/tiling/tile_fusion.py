@@ -25,8 +25,8 @@ ROW_AXES = "tvm_bn.row_axes"
 MAX_BLOCK_BYTES = 400 << 10
 
 
-def fuse_tiles(func: tirx.PrimFunc, kind: tirx.ForKind) -> tirx.PrimFunc:
-    """Merge the loops over blocks into one of this kind, and shrink their temporaries. Expects plain loops."""
+def fuse_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Merge the loops over blocks into one like the last, and shrink their temporaries. Expects plain loops."""
     statements = tirx.stmt_list(func.body)
     positions = [n for n, each in enumerate(statements) if isinstance(each, tirx.For) and BLOCKED in each.annotations]
     if not positions:
@@ -65,7 +65,7 @@ def fuse_tiles(func: tirx.PrimFunc, kind: tirx.ForKind) -> tirx.PrimFunc:
     bodies = tirx.stmt_seq(*(substitute(_body(loop), {loop.loop_var: last.loop_var}) for loop in loops))
     bodies = tvm_ffi.structural_map(bodies, [(TensorLoad, load), (tirx.BufferStore, store)])
     body = tirx.stmt_seq(*map(tirx.AllocBuffer, small.values()), bodies)
-    others[positions[-1]] = tirx.For(last.loop_var, last.min, last.extent, kind, body)
+    others[positions[-1]] = tirx.For(last.loop_var, last.min, last.extent, last.kind, body, annotations=last.annotations)
     kept = [
         each for _, each in sorted(others.items()) if not (isinstance(each, tirx.AllocBuffer) and each.buffer in small)
     ]
