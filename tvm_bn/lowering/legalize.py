@@ -43,6 +43,7 @@ from ..schedules.tiling.dot_products import DOTS, UNPACKING_DOT
 from ..sizes.symbolic import is_one, is_static, own, plain, same, typical
 from . import convolutions, fallback, formulas
 from .choice import chosen
+from .fusion.concatenation import read_past_views
 from .fusion.index_maps import reshaped
 
 # Function attribute: the kernel came from a dedicated schedule, and is finished.
@@ -53,7 +54,7 @@ Legalizer = Callable[[relax.BlockBuilder, Call], Expr]
 
 def legalize(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:
     """Replace operators by calls of their kernels. Reshapes stay, to become views of the same memory."""
-    mod, finished = apply(mod, _squeezed_slice), dict[Any, tirx.PrimFunc]()
+    mod, finished = apply(mod, read_past_views, _squeezed_slice), dict[Any, tirx.PrimFunc]()
     gathered = {
         shape_of(each.value.args[0])
         for _, func in functions(mod)
