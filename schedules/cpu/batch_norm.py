@@ -25,8 +25,9 @@ from .machine import Machine
 
 # Four independent vector accumulators hide the latency of a fused multiply-add.
 CHAINS = 4
-# Rows summed per load and store of the accumulators.
-UNROLL = 4
+# A chunk's rows are summed in this many streams, or up to twice as many where that divides them. One stream would
+# come from memory at two thirds of the speed, and load and store the accumulators for every row.
+STREAMS = 4
 # Folding pixels into one row stops here, where its three coefficient tables would crowd the L1 cache.
 MAX_FOLDED_ROW = 2048
 # A chunk leaves 12 bytes a channel behind. At this many bytes of input a channel, that is 3%.
@@ -87,8 +88,8 @@ def _tile_rows(view: View, lanes: int, itemsize: int, grouped: bool) -> Tiling:
     rows = ceil_div(view.outer, fold)
     fewest = rows if grouped else ceil_div(MIN_CHUNK_BYTES, itemsize)
     steps = _balanced_steps(rows, max(fewest // fold, 16), MAX_STEPS)
-    if largest_divisor(steps, 2 * UNROLL) < min(steps, UNROLL):
-        steps = round_up(steps, UNROLL)
+    if largest_divisor(steps, 2 * STREAMS) < min(steps, STREAMS):
+        steps = round_up(steps, STREAMS)
     return Tiling(Cut(view.outer, fold, steps), view.channels, Cut(view.inner, view.inner))
 
 
@@ -189,18 +190,18 @@ class _Scheduler:
         return groups
 
     def _sum_lanes(self, stage: Stage) -> None:
-        sch = self.sch
+        sch, steps = self.sch, self.plan.tiling.outer.steps
         lo, c, li, so, si = stage.loops_from("lo")
+        count = next((n for n in range(STREAMS, 2 * STREAMS + 1) if steps % n == 0), largest_divisor(steps, STREAMS))
+        stream, so = sch.split(so, [count, None])
         if self.plan.along_planes:
-            sch.reorder(so, lo, c, si, li)
-            sch.vectorize(li)
+            sch.reorder(so, lo, c, si, stream, lane := li)
         else:
-            sch.reorder(so, si, lo, c, li)
-            so, rows = sch.split(so, [None, largest_divisor(self.plan.tiling.outer.steps, 2 * UNROLL)])
+            sch.reorder(so, si, stream, lo, c, li)
             columns, lane = sch.split(sch.fuse(lo, c, li), [None, self.plan.lanes])
-            sch.reorder(columns, si, rows, lane)
-            sch.unroll(rows)
-            sch.vectorize(lane)
+            sch.reorder(columns, si, stream, lane)
+        sch.unroll(stream)
+        sch.vectorize(lane)
         sch.decompose_reduction(stage.block, so)
 
     def _per_channel(self, stage: Stage) -> None:

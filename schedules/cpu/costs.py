@@ -80,7 +80,7 @@ class Costs:
     # Operands and a result that together exceed this go through main memory however large the cache is, since other
     # programs share it. Stores then bypass the cache, and the hardware prefetcher alone falls behind.
     uncached_bytes: int = 32 << 20
-    prefetch_distance: int = 16 << 10
+    prefetch_distance: int = 4 << 10
     # With this many partial sums, merging them is worth threads too, each taking groups of this many channels.
     threaded_merge: int = 1 << 14
     merge_group: int = 64
