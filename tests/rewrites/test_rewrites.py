@@ -119,20 +119,29 @@ def test_moments_with_normalisation_are_training_mode(function):
     assert not ops["relax.mean"]
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 3)])
-def test_the_gradient_of_arithmetic_takes_no_pass_for_its_sums(axes):
+@tf.custom_gradient
+def with_doubled_gradient(x):
+    return tf.identity(x), lambda dy: dy * 2
+
+
+@pytest.mark.parametrize(
+    ("axes", "change", "is_whole"),
+    [
+        ((0, 1, 2), tf.identity, True),
+        ((0, 2, 3), tf.identity, True),
+        ((0, 1, 2), tf.stop_gradient, False),
+        ((0, 1, 2), with_doubled_gradient, False),
+    ],
+)
+def test_the_gradient_of_arithmetic_takes_no_pass_for_its_sums(axes, change, is_whole):
     def function(x, dy, scale):
         mean, variance = tf.nn.moments(x, axes, keepdims=len(scale.shape) > 1)
-        y = tf.nn.batch_normalization(x, mean, variance, scale, scale, 1e-3)
-        return [y, mean, variance, *tf.gradients(y, [x, scale], dy)]
+        y = tf.nn.batch_normalization(x, mean, change(variance), scale, scale, 1e-3)
+        return [y, mean, variance, *tf.gradients([y, tf.sin(x)], [x, scale], [dy, dy])]
 
     _, ops = compiled(function, IMAGE, IMAGE, normal(8) if axes == (0, 1, 2) else normal(1, 6, 1, 1))
-    assert (ops["tvm_bn.batch_norm"], ops["tvm_bn.batch_norm_grad"], ops["relax.mean"], ops["relax.sum"]) == (
-        1,
-        1,
-        0,
-        0,
-    )
+    assert [ops["tvm_bn.batch_norm"], ops["tvm_bn.batch_norm_grad"], ops["relax.mean"], ops["relax.sum"]] == [1, 1, 0, 0]
+    assert is_whole == (not ops["relax.broadcast_to"])
 
 
 def with_other_gain(x):

@@ -25,9 +25,9 @@ def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
 
 
 def count_uses(body: relax.SeqExpr) -> Counter[Var]:
-    uses = Counter(_read(body.body))
+    uses = Counter(read_by(body.body))
     for binding in bindings(body):
-        uses.update(_read(binding.value))
+        uses.update(read_by(binding.value))
     return uses
 
 
@@ -37,7 +37,7 @@ def free_tensors(body: relax.SeqExpr) -> list[Var]:
     return [var for var in count_uses(body) if var not in own and isinstance(var.ty, relax.TensorType)]
 
 
-def _read(expr: Expr) -> list[Var]:
+def read_by(expr: Expr) -> list[Var]:
     if isinstance(expr, Var):
         return [expr]
     if isinstance(expr, relax.If):
@@ -46,7 +46,7 @@ def _read(expr: Expr) -> list[Var]:
         parts = [expr.tuple_value]
     else:
         parts = expr.args if isinstance(expr, Call) else expr.fields if isinstance(expr, relax.Tuple) else []
-    return [var for part in parts for var in _read(part)]
+    return [var for part in parts for var in read_by(part)]
 
 
 def functions(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:
@@ -115,7 +115,7 @@ class Dataflow:
     def _readers(self) -> dict[Var, list[Var]]:
         readers: dict[Var, list[Var]] = {}
         for binding in (each for block in self._body.blocks for each in block.bindings):
-            for var in _read(binding.value):
+            for var in read_by(binding.value):
                 readers.setdefault(var, []).append(binding.var)
         return readers
 

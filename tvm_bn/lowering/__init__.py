@@ -20,6 +20,7 @@ from .fusion.group_norms import fuse_group_norms
 from .fusion.row_reductions import fuse_rows
 from .fusion.views import keep_concatenation_apart
 from .legalize import legalize
+from .ordering import free_early
 from .program import Program
 
 # Longer chains of fused operators gain nothing, and their schedules take quadratic time.
@@ -38,7 +39,7 @@ _PASSES: dict[Fusion, Callable[[tvm.IRModule, Scheduler], tvm.IRModule]] = {
 
 
 def lower(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
-    return flatten(fuse(mod, scheduler), scheduler)
+    return flatten(fuse(free_early(mod), scheduler), scheduler)
 
 
 def fuse(mod: tvm.IRModule, scheduler: Scheduler) -> tvm.IRModule:

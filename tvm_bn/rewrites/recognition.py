@@ -24,7 +24,7 @@ def adopt_arithmetic(var: Var, call: Call, flow: Dataflow) -> Expr | None:
         for x, gain in either_order(flow.sole_call(scaled, "relax.multiply")):
             if not has_shape(x) or not same(shape_of(x), shape_of(call)):
                 continue
-            for factors, epsilon in _gains(gain, flow):
+            for factors, epsilon in gains(gain, flow):
                 if terms := _shift(shift, gain, flow):
                     return _batch_norm(x, factors | terms, epsilon, var.name, flow)
     return None
@@ -71,7 +71,8 @@ def either_order(call: Call | None) -> list[tuple[Expr, Expr]]:
     return [] if call is None else [(call.args[0], call.args[1]), (call.args[1], call.args[0])]
 
 
-def _gains(gain: Expr, flow: Dataflow) -> Iterator[tuple[dict[str, Expr], float]]:
+def gains(gain: Expr, flow: Dataflow) -> Iterator[tuple[dict[str, Expr], float]]:
+    """Yield each reading of `gain` as `rsqrt(variance + epsilon) * scale`: its vectors by name, and epsilon."""
     scaled = [(r, {"scale": scale}) for r, scale in either_order(flow.call(gain, "relax.multiply"))]
     for r, scale in [(gain, {}), *scaled]:
         if (root := flow.call(r, "relax.rsqrt")) is not None:
@@ -101,8 +102,7 @@ def _batch_norm(x: Expr, vectors: dict[str, Expr], epsilon: float, name: str, fl
     if axis is None:
         return None
     mean, variance = (unshaped(vectors[key], flow) for key in ("mean", "variance"))
-    training = _is_average(mean, x, axis, flow) and _is_variance(variance, x, mean, axis, flow)
-    if training:
+    if training := are_moments(mean, variance, x, axis, flow):
         del vectors["mean"], vectors["variance"]
     elif flow.call(mean, "relax.mean") is not None:
         # Moments of another kind, as in instance or layer normalisation.
@@ -135,6 +135,10 @@ def reduced(expr: Expr, name: str, axis: int, flow: Dataflow) -> Expr | None:
         return None
     rank = call.args[0].ty.ndim
     return call.args[0] if {int(each) % rank for each in call.attrs.axis} == set(range(rank)) - {axis} else None
+
+
+def are_moments(mean: Expr, variance: Expr, x: Expr, axis: int, flow: Dataflow) -> bool:
+    return _is_average(mean, x, axis, flow) and _is_variance(variance, x, mean, axis, flow)
 
 
 def _is_average(expr: Expr, x: Expr, axis: int, flow: Dataflow) -> bool:

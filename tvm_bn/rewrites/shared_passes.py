@@ -3,7 +3,8 @@
 Its gradient and its moving averages read the graph's own moments, which would otherwise be computed a second time.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,8 +17,9 @@ from ..ir.folding import constant
 from ..ir.operators import BATCH_NORM, BatchNormGradOp, BatchNormOp, dtype_of, has_shape, reshape, shape_of
 from ..schedules.norm.batch_norm import STATISTICS
 from ..schedules.norm.batch_norm_grad import SUMS
-from ..sizes.symbolic import same
-from .recognition import channel_axis, either_order, reduced, unshaped
+from ..sizes.symbolic import is_static, same
+from .patterns import Pattern, matches
+from .recognition import are_moments, channel_axis, either_order, gains, reduced, unshaped
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Shared:
 
 
 def rules() -> list[Rule]:
-    return [_sharing(_statistics), _sharing(_gradient_sums)]
+    return [_sharing(_gradient_sums), _sharing(_statistics)]
 
 
 def _sharing(match: Callable[[Var, Dataflow], Iterator[Shared]]) -> Rule:
@@ -103,8 +105,63 @@ def _gradient_sums(var: Var, flow: Dataflow) -> Iterator[Shared]:
                     sums = {var: "dscale", total: "doffset"}
                     values = {each: partial(_row, SUMS.index(name), each) for each, name in sums.items()}
                     op = BatchNormGradOp(operands, axis, False, 0.0, name=var.name)
-                    yield Shared(op, {**values, scaled: lambda result: relax.TupleGetItem(result, 0)})
+                    frozen = Shared(op, {**values, scaled: partial(_dx_plus, [])})
+                    yield next(_in_training(frozen, flow), frozen)
                     return
+
+
+def _in_training(frozen: Shared, flow: Dataflow) -> Iterator[Shared]:
+    """Match the terms that the gradient of `tf.nn.moments` adds to `dy * gain`, which makes the gradient in training."""
+    (weighted, total, scaled), axis, count = frozen.values, frozen.op.axis, frozen.op.kernel.view.per_channel
+    dy, x, gain, mean, _ = frozen.op.operands.values()
+    whole, terms = _sum_around(scaled, flow)
+
+    def spread(vector: Pattern) -> Pattern:
+        return "divide", ("broadcast_to", vector), count
+
+    def has_form(value: Expr, pattern: Pattern) -> bool:
+        return matches(value, pattern, x, axis, flow)
+
+    for factors, epsilon in gains(gain, flow) if is_static(count) else ():
+        centre, variance = (unshaped(each, flow) for each in (mean, factors["variance"]))
+        bounded = flow.call(variance, "relax.maximum")
+        corrected = None if bounded is None else flow.call(bounded.args[0], "relax.subtract")
+        if bounded is None or corrected is None or not are_moments(centre, variance, x, axis, flow):
+            continue
+        drift = flow.value(corrected.args[1]).args[0]
+        deviation, rsqrt = flow.value(drift).args[0], ("rsqrt", ("add", variance, epsilon))
+        dgain = ("multiply", weighted, factors["scale"]) if "scale" in factors else weighted
+        dvariance = "where", ("greater_equal", bounded.args[0], 0), ("rsqrt_grad", rsqrt, dgain), 0
+        patterns = (
+            spread(("multiply", ("negative", total), gain)),
+            ("multiply", spread(dvariance), ("multiply", deviation, 2)),
+            spread(("multiply", ("negative", dvariance), ("multiply", drift, 2))),
+        )
+        own = {scaled, *(next((each for each in terms if has_form(each, pattern)), scaled) for pattern in patterns)}
+        if len(own) == 1 + len(patterns) and len(set(terms)) == len(terms):
+            readers = flow.readers_outside_branches(weighted)
+            dscales = [each for each in readers if has_form(each, ("multiply", weighted, rsqrt))]
+            values = {each: partial(_row, SUMS.index("dscale"), each) for each in dscales}
+            values |= {total: frozen.values[total], whole: partial(_dx_plus, [each for each in terms if each not in own])}
+            op = BatchNormGradOp({"dy": dy, "x": x, "mean": mean, **factors}, axis, True, epsilon, name=frozen.op.name)
+            yield Shared(op, dict(values))
+
+
+def _sum_around(term: Var, flow: Dataflow) -> tuple[Var, list[Expr]]:
+    """Return the largest sum of tensors of one shape that only `term`'s own additions lead to, and all its terms."""
+
+    def adds(value: Expr) -> bool:
+        call = flow.call(value, "relax.add")
+        return call is not None and all(has_shape(x) and same(shape_of(x), shape_of(term)) for x in call.args)
+
+    def terms(value: Expr) -> list[Expr]:
+        operands = flow.value(value).args
+        return [each for x in operands for each in (terms(x) if flow.uses(x) == 1 and adds(x) else [x])]
+
+    whole = term
+    while flow.uses(whole) == 1 and any(map(adds, readers := flow.readers_outside_branches(whole))):
+        whole = readers[0]
+    return whole, terms(whole) if adds(whole) else []
 
 
 def _negated_factors(value: Expr, flow: Dataflow) -> Iterator[tuple[Expr, Expr]]:
@@ -130,6 +187,10 @@ def _readers(var: Var, name: str, flow: Dataflow, *operands: Expr) -> list[Var]:
 def _with_own_deviation(reader: Call, deviation: Var, x: Expr, mean: Var, result: Expr) -> Expr:
     """Subtract again in the gradient, which is cheaper than keeping the difference until then."""
     return Call(reader.op, [relax.op.subtract(x, mean) if each.same_as(deviation) else each for each in reader.args])
+
+
+def _dx_plus(others: Sequence[Expr], result: Expr) -> Expr:
+    return functools.reduce(relax.op.add, others, relax.TupleGetItem(result, 0))
 
 
 def _row(number: int, like: Var, result: Expr) -> Expr:

@@ -1,0 +1,46 @@
+"""Run each operator that frees more memory than it takes as soon as its operands exist.
+
+A graph is converted depth first from its outputs. So in a training step every weight's gradient would come last, and
+the gradients of all layers would wait for it in memory, out of the cache.
+"""
+
+import tvm
+from tvm import relax
+from tvm.ir import Call, Expr, Op, Var
+
+from ..ir.dataflow import read_by
+from ..ir.operators import dtype_of, has_shape, shape_of
+from ..sizes.symbolic import product, typical
+
+
+def free_early(mod: tvm.IRModule) -> tvm.IRModule:
+    main = mod["main"]
+    steps = [each for block in main.body.blocks for each in block.bindings]
+    last_readers = {var: n for n, each in enumerate(steps) for var in read_by(each.value)}
+    # By variable, the position that its binding takes, or follows.
+    places, barrier = dict[Var, int](), -1
+    for n, binding in enumerate(steps):
+        operands, places[binding.var] = read_by(binding.value), n
+        earliest = max([barrier, *(places.get(each, -1) for each in operands)])
+        if not _may_move(binding):
+            barrier = n
+        elif earliest < n - 1 and has_shape(binding.var):
+            freed = sum(_bytes(each) for each in set(operands) if each in places and last_readers[each] == n)
+            places[binding.var] = earliest if freed > 2 * _bytes(binding.var) else n
+    if list(places.values()) == list(range(len(steps))):
+        return mod
+    body = relax.SeqExpr([relax.BindingBlock(sorted(steps, key=lambda each: places[each.var]))], main.body.body)
+    mod = mod.clone()
+    mod["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+    return relax.transform.Normalize()(mod)
+
+
+def _may_move(binding: relax.Binding) -> bool:
+    """Tell whether others may pass the binding. They may depend on a check, or on the sizes that a cast defines."""
+    if not isinstance(binding, relax.VarBinding) or isinstance(value := binding.value, relax.If):
+        return False
+    return not isinstance(value, Call) or (isinstance(value.op, Op) and bool(value.op.get_attr("FPurity")))
+
+
+def _bytes(tensor: Expr) -> int:
+    return typical(product(shape_of(tensor))) * tvm.DataType(dtype_of(tensor)).itemsize if has_shape(tensor) else 0
