@@ -12,7 +12,6 @@ from ..nn.conv import Conv
 from ..nn.integer_conv import IntegerConv
 from ..norm.per_channel import PerChannelKernel
 from ..passes.collapse import collapse
-from ..passes.lone_row import split_lone_row
 from ..passes.long_sums import sum_in_blocks
 from ..passes.multiversioning import split_short_loops, split_versions
 from ..passes.remainders import split_remainders
@@ -21,9 +20,11 @@ from ..scheduler import Fusion
 from ..tiling.dot_products import accumulated
 from ..tiling.tile_fusion import fuse_tiles
 from . import batch_norm, cost_model, flash_attention, general
+from .lone_row import split_lone_row
 from .lowering import remove_blocks
 from .machine import Machine
 from .prefetch import prefetch_weights
+from .sweeping import prefetch_sweeps
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class CpuScheduler:
     def schedule(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         sch, _ = general.schedule(func, self.machine)
         func = remove_blocks(prefetch_weights(sch.mod["main"], self.machine.costs))
-        func = fuse_tiles(collapse(split_lone_row(func)))
+        func = fuse_tiles(collapse(split_lone_row(prefetch_sweeps(func, self.machine.costs))))
         func = split_remainders(accumulated(sum_in_blocks(func, self.machine.lanes)))
         return split_versions(split_short_loops(func))
 

@@ -51,7 +51,10 @@ def conv_plans(conv: Conv, machine: Machine, has_constant_weights: bool) -> Iter
             return ((cost * x, KernelPlan(tile, winograd=form.m, patches=form.patches)) for x, tile in tiles)
         # A CPU with AMX is slower at the dot product of vectors than at float32.
         if has_pairs and not machine.has_amx:
-            return ((cost * x, KernelPlan(tile, "pairs")) for x, tile in _tiles(words, machine, has_remainder=not conv.window))
+            return (
+                (cost * x, KernelPlan(tile, "pairs"))
+                for x, tile in _tiles(words, machine, has_remainder=not conv.window)
+            )
         is_half = accumulator(conv.dtype) != conv.dtype
         is_reused = typical(product(conv.result_shape[:-1])) >= machine.costs.min_pixels_to_widen
         plan = KernelPlan(Tile(), "widened" if is_half and is_reused and has_constant_weights else "plain")
@@ -100,7 +103,9 @@ def integer_plans(layer: IntegerConv, machine: Machine) -> Iterator[KernelPlan]:
         if dot:
             is_unrolled = dot.accumulates and layer.run <= machine.costs.unrolled_steps * dot.depth
             registers = registers * 2 // 3 if is_unrolled else registers - dot.scratch
-        ranked = _tiles(layer.like_float(dot), replace(machine, registers=registers), has_remainder=not layer.conv.window)
+        ranked = _tiles(
+            layer.like_float(dot), replace(machine, registers=registers), has_remainder=not layer.conv.window
+        )
         tiles = [tile for _, tile in ranked]
         if machine.has_amx and dot and dot.operand == "uint8" and dot.accumulates:
             tiles[:0] = filter(None, [amx.amx_tile(layer.conv, ceil_div(layer.run, dot.depth), tiles[0])])

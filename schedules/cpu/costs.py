@@ -69,6 +69,12 @@ class Costs:
     ahead_bytes: int = 256 << 10
     # A layer so long that it would request each line more often than this has little to gain.
     max_prefetch_repeats: int = 8
+    # A tensor of this size is requested this far ahead of the tiles that sweep it, and so many lines of pixels more.
+    swept_bytes: int = 4 << 20
+    sweep_distance: int = 4 << 10
+    sweep_lines: int = 2
+    # More requests at once than this would stall for want of buffers, so they are spread over a tile's steps.
+    prefetch_burst: int = 16
 
     # --- Batch norm. Waking the pool takes about as long as one core takes over this much data.
     parallel_bytes: int = 128 << 10

@@ -11,7 +11,6 @@ from ...sizes.symbolic import Extent, ceil_div, collect, is_one, is_static, larg
 from ..nn.small_matrices import SMALL_MATRIX
 from ..passes.collapse import BAND, collapsed
 from ..passes.guards import PEEL, UNSWITCH
-from ..passes.lone_row import COLUMN_TILES, ROW_TILES
 from ..passes.multiversioning import MIN_PARALLEL
 from ..passes.remainders import TILE_ROWS
 from ..tensor.reduce import IN_LANES
@@ -21,8 +20,10 @@ from ..tiling.strips import STRIPS
 from ..tiling.tile_fusion import BLOCKED, BY_ROWS, CLEARS_REGISTERS
 from .amx import AMX_LOOPS
 from .by_lane import BY_LANE
+from .lone_row import COLUMN_TILES, ROW_TILES
 from .machine import LINE_COLUMNS, Machine
 from .prefetch import NEXT_BLOCK, NEXT_LAYER
+from .sweeping import SWEEPS
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tuple[s_tir.Schedule, list[str]]:
@@ -134,6 +135,9 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
     )
     if not result.is_blocked:
         _parallelize(sch, tasks, work / machine.costs.parallel_multiplies, machine)
+    if (result.is_blocked or outer[0] is not block) and not (tile.is_cold or tile.uses_amx or machine.is_wasm):
+        unordered = outer if result.is_blocked else outer[len(leading) :] * bool(leading)
+        sch.annotate(outer[-1], SWEEPS, sum(not is_one(sch.get(loop).extent) for loop in unordered))
     if tile.lone_row_tiles and not result.is_blocked:
         sch.annotate(row_tile, ROW_TILES, 1)
         sch.annotate(block, COLUMN_TILES, tile.lone_row_tiles)

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad, Var
+from tvm.ir import Expr, Op, TensorLoad, Var
 
 from ...sizes.symbolic import collect
 
@@ -86,6 +86,13 @@ def _prefetched(store: tirx.BufferStore, hint: Sequence[Any]) -> tirx.Stmt:
         if _is_contiguous(index)
     ]
     return tirx.stmt_seq(*hints, store)
+
+
+def without_prefetches(root: tirx.Stmt) -> tirx.Stmt:
+    def dropped(statement: tirx.Evaluate) -> tirx.Stmt:
+        return tirx.Evaluate(0) if getattr(statement.value, "op", None) == Op.get("tirx.prefetch") else statement
+
+    return tvm_ffi.structural_map(root, (tirx.Evaluate, dropped))
 
 
 def prefetch(element: TensorLoad) -> tirx.Stmt:

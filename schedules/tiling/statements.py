@@ -20,6 +20,10 @@ def unrolled(extent: int, body: Callable[[Expr], Stmt]) -> Stmt:
     return serial(extent, body, ForKind.UNROLLED)
 
 
+def with_body(loop: tirx.For, body: Stmt) -> tirx.For:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
+
+
 def nested(shape: Sequence[Extent], body: Callable[[list[Expr]], Stmt]) -> Stmt:
     if not shape:
         return body([])

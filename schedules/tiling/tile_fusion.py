@@ -65,7 +65,9 @@ def fuse_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
     bodies = tirx.stmt_seq(*(substitute(_body(loop), {loop.loop_var: last.loop_var}) for loop in loops))
     bodies = tvm_ffi.structural_map(bodies, [(TensorLoad, load), (tirx.BufferStore, store)])
     body = tirx.stmt_seq(*map(tirx.AllocBuffer, small.values()), bodies)
-    others[positions[-1]] = tirx.For(last.loop_var, last.min, last.extent, last.kind, body, annotations=last.annotations)
+    others[positions[-1]] = tirx.For(
+        last.loop_var, last.min, last.extent, last.kind, body, annotations=last.annotations
+    )
     kept = [
         each for _, each in sorted(others.items()) if not (isinstance(each, tirx.AllocBuffer) and each.buffer in small)
     ]

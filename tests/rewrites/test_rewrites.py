@@ -140,7 +140,12 @@ def test_the_gradient_of_arithmetic_takes_no_pass_for_its_sums(axes, change, is_
         return [y, mean, variance, *tf.gradients([y, tf.sin(x)], [x, scale], [dy, dy])]
 
     _, ops = compiled(function, IMAGE, IMAGE, normal(8) if axes == (0, 1, 2) else normal(1, 6, 1, 1))
-    assert [ops["tvm_bn.batch_norm"], ops["tvm_bn.batch_norm_grad"], ops["relax.mean"], ops["relax.sum"]] == [1, 1, 0, 0]
+    assert [ops["tvm_bn.batch_norm"], ops["tvm_bn.batch_norm_grad"], ops["relax.mean"], ops["relax.sum"]] == [
+        1,
+        1,
+        0,
+        0,
+    ]
     assert is_whole == (not ops["relax.broadcast_to"])
 
 

@@ -15,7 +15,7 @@ Pattern: TypeAlias = Any
 
 
 def matches(value: Expr, pattern: Pattern, x: Expr, axis: int, flow: Dataflow) -> bool:
-    """Tell whether `value` has this form. A "broadcast_to" in it spreads the channels of `x`, which lie along `axis`."""
+    """Tell whether `value` has this form. A "broadcast_to" in it spreads the channels along `axis` of `x`."""
     value = unshaped(value, flow)
     if isinstance(pattern, Expr):
         return bool(value.same_as(unshaped(pattern, flow)))

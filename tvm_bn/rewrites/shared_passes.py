@@ -111,7 +111,7 @@ def _gradient_sums(var: Var, flow: Dataflow) -> Iterator[Shared]:
 
 
 def _in_training(frozen: Shared, flow: Dataflow) -> Iterator[Shared]:
-    """Match the terms that the gradient of `tf.nn.moments` adds to `dy * gain`, which makes the gradient in training."""
+    """Match the terms that the gradient of `tf.nn.moments` adds to `dy * gain`: in all, the gradient in training."""
     (weighted, total, scaled), axis, count = frozen.values, frozen.op.axis, frozen.op.kernel.view.per_channel
     dy, x, gain, mean, _ = frozen.op.operands.values()
     whole, terms = _sum_around(scaled, flow)
@@ -128,8 +128,8 @@ def _in_training(frozen: Shared, flow: Dataflow) -> Iterator[Shared]:
         corrected = None if bounded is None else flow.call(bounded.args[0], "relax.subtract")
         if bounded is None or corrected is None or not are_moments(centre, variance, x, axis, flow):
             continue
-        drift = flow.value(corrected.args[1]).args[0]
-        deviation, rsqrt = flow.value(drift).args[0], ("rsqrt", ("add", variance, epsilon))
+        (drift,) = _operands(corrected.args[1], flow)
+        (deviation,), rsqrt = _operands(drift, flow), ("rsqrt", ("add", variance, epsilon))
         dgain = ("multiply", weighted, factors["scale"]) if "scale" in factors else weighted
         dvariance = "where", ("greater_equal", bounded.args[0], 0), ("rsqrt_grad", rsqrt, dgain), 0
         patterns = (
@@ -142,7 +142,10 @@ def _in_training(frozen: Shared, flow: Dataflow) -> Iterator[Shared]:
             readers = flow.readers_outside_branches(weighted)
             dscales = [each for each in readers if has_form(each, ("multiply", weighted, rsqrt))]
             values = {each: partial(_row, SUMS.index("dscale"), each) for each in dscales}
-            values |= {total: frozen.values[total], whole: partial(_dx_plus, [each for each in terms if each not in own])}
+            values |= {
+                total: frozen.values[total],
+                whole: partial(_dx_plus, [each for each in terms if each not in own]),
+            }
             op = BatchNormGradOp({"dy": dy, "x": x, "mean": mean, **factors}, axis, True, epsilon, name=frozen.op.name)
             yield Shared(op, dict(values))
 
@@ -155,13 +158,16 @@ def _sum_around(term: Var, flow: Dataflow) -> tuple[Var, list[Expr]]:
         return call is not None and all(has_shape(x) and same(shape_of(x), shape_of(term)) for x in call.args)
 
     def terms(value: Expr) -> list[Expr]:
-        operands = flow.value(value).args
-        return [each for x in operands for each in (terms(x) if flow.uses(x) == 1 and adds(x) else [x])]
+        return [each for x in _operands(value, flow) for each in (terms(x) if flow.uses(x) == 1 and adds(x) else [x])]
 
     whole = term
     while flow.uses(whole) == 1 and any(map(adds, readers := flow.readers_outside_branches(whole))):
         whole = readers[0]
     return whole, terms(whole) if adds(whole) else []
+
+
+def _operands(value: Expr, flow: Dataflow) -> Sequence[Expr]:
+    return getattr(flow.value(value), "args", ())
 
 
 def _negated_factors(value: Expr, flow: Dataflow) -> Iterator[tuple[Expr, Expr]]:

@@ -11,6 +11,7 @@ from tvm.ir import Call, Expr, Var
 
 from ...ir.dataflow import Dataflow
 from ...ir.operators import OPAQUE, dtype_of, has_shape, op_name, shape_of
+from ...schedules.cpu.streaming import without_prefetches
 from ...schedules.math.scalars import is_float
 from ...schedules.passes.signature import unaligned_buffer
 from ...schedules.serial import scattering
@@ -116,7 +117,7 @@ def _takes_pitch(step: Step, part: Tensor) -> bool:
     has_rows = all(
         same([each.nbytes, *each.shape[-1:]], [part.storage.nbytes, part.shape[-1]]) for each in views.values()
     )
-    pointers = [call for call in collect(func.body, Call) if call.op.same_as(_DATA) or call.op.same_as(_ADDRESS)]
+    pointers = [call for call in collect(without_prefetches(func.body), Call) if call.op in (_DATA, _ADDRESS)]
     return has_rows and views.keys().isdisjoint(collect(pointers, Var))
 
 

@@ -6,12 +6,13 @@ come from memory half as fast again, without a prefetch. Each sum keeps its orde
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr, Op, TensorLoad, Var
+from tvm.ir import Expr, TensorLoad, Var
 from tvm.tirx import ForKind, Stmt
 
 from ...sizes.symbolic import ceil_div, collect, index, is_one, substitute
-from .multiversioning import with_own_variables
-from .remainders import TILE_ROWS, row_tests, with_all_rows
+from ..passes.multiversioning import with_own_variables
+from ..passes.remainders import TILE_ROWS, row_tests, with_all_rows
+from .streaming import without_prefetches
 
 # Loop annotations: the loop runs over the tiles along the rows, or along the columns. The latter's value is how many of
 # its iterations a single row takes together.
@@ -51,10 +52,7 @@ def _jammed(nest: Stmt, columns: tirx.For) -> Stmt:
         extent = 1 if ROW_TILES in loop.annotations else ceil_div(count, together)
         return tirx.For(loop.loop_var, loop.min, index(extent), loop.kind, loop.body, annotations=loop.annotations)
 
-    def without_prefetch(statement: tirx.Evaluate) -> Stmt:
-        return tirx.Evaluate(0) if getattr(statement.value, "op", None) == Op.get("tirx.prefetch") else statement
-
-    return tvm_ffi.structural_map(with_all_rows(nest), [(tirx.For, rewrite), (tirx.Evaluate, without_prefetch)])
+    return tvm_ffi.structural_map(without_prefetches(with_all_rows(nest)), (tirx.For, rewrite))
 
 
 def _in_accumulators(body: Stmt, values: dict[Var, Expr]) -> Stmt:
