@@ -125,6 +125,10 @@ def register_tiles(stage: Stage, machine: Machine) -> bool:
             sch.unroll(taps[-1])
             sch.annotate(taps[-1], UNSWITCH, 1)
         sch.annotate(row_tile, PEEL, 1)
+    elif stage.count(tirx.LE) and leading and _reads_vectors(stage):
+        # The gradient of a depthwise layer's weights, whose steps go along a line of pixels.
+        sch.annotate(steps[-1], PEEL, 1)
+        sch.annotate(steps[-1], UNSWITCH, 1)
     elif not result.is_blocked and (not tile.rows_outer or (leading and row_axes > 1)):
         sch.annotate(steps[-1], NEXT_BLOCK, len(leading) if tile.rows_outer else 0)
     elif not tile.is_cold:

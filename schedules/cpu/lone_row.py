@@ -26,7 +26,7 @@ def split_lone_row(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def versions(nest: Stmt) -> Stmt:
         if not (loops := [each for each in collect(nest, tirx.For) if COLUMN_TILES in each.annotations]):
             return nest
-        rows, lone = row_tests(nest)[0].args[1], _jammed(nest, loops[0])
+        rows, lone = row_tests(nest)[0].args[1], _jammed(without_prefetches(nest, set(collect(nest, Var))), loops[0])
         return lone if is_one(rows) else tirx.IfThenElse(tirx.EQ(rows, index(1)), lone, nest)
 
     if not row_tests(func.body):
@@ -52,7 +52,7 @@ def _jammed(nest: Stmt, columns: tirx.For) -> Stmt:
         extent = 1 if ROW_TILES in loop.annotations else ceil_div(count, together)
         return tirx.For(loop.loop_var, loop.min, index(extent), loop.kind, loop.body, annotations=loop.annotations)
 
-    return tvm_ffi.structural_map(without_prefetches(with_all_rows(nest)), (tirx.For, rewrite))
+    return tvm_ffi.structural_map(with_all_rows(nest), (tirx.For, rewrite))
 
 
 def _in_accumulators(body: Stmt, values: dict[Var, Expr]) -> Stmt:

@@ -1,6 +1,6 @@
 """Non-temporal stores and prefetches, which TVM's primitives cannot express. A loop annotation requests them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tvm
@@ -88,9 +88,10 @@ def _prefetched(store: tirx.BufferStore, hint: Sequence[Any]) -> tirx.Stmt:
     return tirx.stmt_seq(*hints, store)
 
 
-def without_prefetches(root: tirx.Stmt) -> tirx.Stmt:
+def without_prefetches(root: tirx.Stmt, buffers: Collection[tirx.Buffer]) -> tirx.Stmt:
     def dropped(statement: tirx.Evaluate) -> tirx.Stmt:
-        return tirx.Evaluate(0) if getattr(statement.value, "op", None) == Op.get("tirx.prefetch") else statement
+        is_prefetch = getattr(statement.value, "op", None) == Op.get("tirx.prefetch")
+        return tirx.Evaluate(0) if is_prefetch and set(buffers) & set(collect(statement, Var)) else statement
 
     return tvm_ffi.structural_map(root, (tirx.Evaluate, dropped))
 

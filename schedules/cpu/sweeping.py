@@ -66,7 +66,8 @@ def _with_requests(tile: Stmt, tensor: tirx.Buffer, nest: Sequence[For], costs: 
     share, line, steps = ceil_div(typical(size), typical(tiles)), LINE_BYTES // itemsize, _steps(tile)
 
     def requests(first: Expr, elements: int) -> Stmt:
-        return serial(ceil_div(elements, line), lambda n: prefetch(_element(tensor, first + n * line)))
+        origin = [index(0)] * (len(tensor.shape) - 1)
+        return serial(ceil_div(elements, line), lambda n: prefetch(tensor[(*origin, first + n * line)]))
 
     stride, is_few = ceil_div(share, typical(_count(steps))), share <= costs.prefetch_burst * line
     if is_few or not steps or smallest(_bytes(tensor)) < costs.swept_bytes:
@@ -83,12 +84,6 @@ def _with_requests(tile: Stmt, tensor: tirx.Buffer, nest: Sequence[For], costs: 
         )
 
     return tvm_ffi.structural_map(tile, (For, in_step))
-
-
-def _element(tensor: tirx.Buffer, flat: Expr) -> TensorLoad:
-    """Index by row and column where rows are static, since they may yet get a pitch as part of a concatenation."""
-    last = unravel(flat, list(tensor.shape)[-2:]) if is_static(tensor.shape[-1]) else [flat]
-    return tensor[(*[index(0)] * (len(tensor.shape) - len(last)), *last)]
 
 
 def _steps(tile: Stmt) -> list[For]:

@@ -117,7 +117,7 @@ def _takes_pitch(step: Step, part: Tensor) -> bool:
     has_rows = all(
         same([each.nbytes, *each.shape[-1:]], [part.storage.nbytes, part.shape[-1]]) for each in views.values()
     )
-    pointers = [call for call in collect(without_prefetches(func.body), Call) if call.op in (_DATA, _ADDRESS)]
+    pointers = [call for call in collect(without_prefetches(func.body, views), Call) if call.op in (_DATA, _ADDRESS)]
     return has_rows and views.keys().isdisjoint(collect(pointers, Var))
 
 
@@ -128,4 +128,6 @@ def _with_pitches(kernel: Kernel, pitches: tuple[int, ...], number: int) -> Kern
         for buffer, pitch in zip(kernel.func.params, pitches, strict=False)
         if pitch
     }
-    return replace(kernel, name=f"{kernel.name}_{number}", func=substitute(kernel.func, wider))
+    # Prefetches take the buffer to be flat.
+    func = kernel.func.with_body(without_prefetches(kernel.func.body, wider))
+    return replace(kernel, name=f"{kernel.name}_{number}", func=substitute(func, wider))
