@@ -13,10 +13,10 @@ from ...ir.operators import ON_STRINGS, OPAQUE
 from ...schedules.serial.streams import Writer
 from ...schedules.text import spans as text_spans
 from ...sizes.symbolic import Extent, is_zero, product
-from .builder import Tensor, current, emit, from_sizes, like, number, rank, shape
+from .builder import Tensor, current, emit, like, number, rank, shape
 from .checks import require_natural
 from .data_dependent import emit_streams, flat, size_from
-from .tensors import concat, reshape
+from .tensors import concat, reshape, scalar
 from .values import Strings
 
 
@@ -91,7 +91,7 @@ def in_one_pool(operands: Sequence[Strings], *, keeps_first: bool = False) -> tu
         if x.pool not in starts:
             starts[x.pool], size = size, size + shape(x.pool)[0]
         shift = 0 if is_zero(shape(x.pool)[0]) else starts[x.pool] * (1 << LENGTH_BITS)
-        moved[original] = x.spans if is_zero(shift) else emit(x.spans + reshape(from_sizes([shift], "int64"), ()))
+        moved[original] = x.spans if is_zero(shift) else emit(x.spans + scalar(shift))
     if sum(not is_zero(shape(pool)[0]) for pool in starts) > 1:
         require_natural([MAX_BYTES - size], "its strings have more than the limit of 2 GiB")
     return [moved[x] for x in operands], concat(list(map(flat, starts)), 0) if starts else pool_of(b"")

@@ -70,7 +70,7 @@ class Costs:
     # A layer so long that it would request each line more often than this has little to gain.
     max_prefetch_repeats: int = 8
     # A tensor of this size is requested this far ahead of the tiles that sweep it, and so many lines of pixels more.
-    swept_bytes: int = 4 << 20
+    swept_bytes: int = 6 << 20
     sweep_distance: int = 4 << 10
     sweep_lines: int = 2
     # More requests at once than this would stall for want of buffers, so they are spread over a tile's steps.

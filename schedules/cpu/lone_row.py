@@ -12,6 +12,7 @@ from tvm.tirx import ForKind, Stmt
 from ...sizes.symbolic import ceil_div, collect, index, is_one, substitute
 from ..passes.multiversioning import with_own_variables
 from ..passes.remainders import TILE_ROWS, row_tests, with_all_rows
+from ..tiling.statements import when
 from .streaming import without_prefetches
 
 # Loop annotations: the loop runs over the tiles along the rows, or along the columns. The latter's value is how many of
@@ -27,7 +28,8 @@ def split_lone_row(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not (loops := [each for each in collect(nest, tirx.For) if COLUMN_TILES in each.annotations]):
             return nest
         rows, lone = row_tests(nest)[0].args[1], _jammed(without_prefetches(nest, set(collect(nest, Var))), loops[0])
-        return lone if is_one(rows) else tirx.IfThenElse(tirx.EQ(rows, index(1)), lone, nest)
+        # Were the other branch left with no rows, TVM would fail to simplify its divisions by their tiles.
+        return lone if is_one(rows) else tirx.IfThenElse(rows > 1, nest, when(rows > 0, lone))
 
     if not row_tests(func.body):
         return func

@@ -19,12 +19,10 @@ from ...sizes.symbolic import (
     ceil_div,
     collect,
     index,
-    is_static,
     product,
     ravel,
     smallest,
     typical,
-    unravel,
 )
 from ..tiling.statements import sequence, serial, when, with_body
 from ..tiling.tile_fusion import BLOCKED

@@ -7,7 +7,7 @@ from tvm import te, tirx
 from tvm.ir import Expr, TensorLoad, Var
 
 from ...sizes.symbolic import Extent, index
-from ..math.elementwise import greater_equal, less, logical_and
+from ..math.elementwise import greater_equal, less, logical_and, select
 from ..math.scalars import dtype_of
 
 # The shape and dtype of a result.
@@ -53,6 +53,15 @@ class Code:
         with self._within(lambda body: tirx.While(tirx.NE(holds, tirx.const(0, "int32")), body)):
             yield
             self.set(holds, condition)
+
+    def bisect(self, first: Extent, end: Extent, is_passed: Callable[[Expr], Expr]) -> Expr:
+        """Return the first position up to `end` that is not passed. Those that are must all come before it."""
+        low, high = self.cell(first), self.cell(end)
+        with self.repeat(less(low, high)):
+            middle = self.cell((low + high) >> index(1))
+            self.set(low, select(is_passed(middle), middle + 1, low))
+            self.set(high, select(less(middle, low), high, middle))
+        return low
 
     def fill(self, buffer: tirx.Buffer, value: Extent, at: Sequence[Expr] = ()) -> None:
         if len(at) == len(buffer.shape):

@@ -38,13 +38,12 @@ def running_total(x: te.Tensor, combine: Formula, start: int, exclusive: bool) -
 def bisect(rows: te.Tensor, values: te.Tensor, after_equals: bool) -> list[te.Tensor]:
     def write(code: Code, rows: tirx.Buffer, values: tirx.Buffer, result: tirx.Buffer) -> None:
         with code.each(values.shape[0]) as row, code.each(values.shape[1]) as n:
-            low, high = code.cell(0), code.cell(rows.shape[1])
-            with code.repeat(less(low, high)):
-                entry, value = rows[row, middle := code.cell((low + high) >> index(1))], values[row, n]
-                is_after = logical_not(less(value, entry)) if after_equals else less(entry, value)
-                code.set(low, select(is_after, middle + 1, low))
-                code.set(high, select(is_after, high, middle))
-            code.set(result[row, n], low)
+
+            def is_passed(at: Expr) -> Expr:
+                entry, value = rows[row, at], values[row, n]
+                return logical_not(less(value, entry)) if after_equals else less(entry, value)
+
+            code.set(result[row, n], code.bisect(0, rows.shape[1], is_passed))
 
     return kernel(write, [rows, values], [(values.shape, "int64")])
 

@@ -120,10 +120,4 @@ def rewriting(edit: Callable[..., None]) -> Writer:
 
 def count_not_above(code: Code, table: tirx.Buffer, first: Extent, end: Extent, value: Expr) -> Expr:
     """Count the entries from `first` up to `end` of a sorted table that are at most `value`, by bisection."""
-    low, high = code.cell(first), code.cell(end)
-    with code.repeat(low < high):
-        middle = code.cell((low + high) >> index(1))
-        is_below = equals(code.cell(either(table[middle].astype("int64") <= value, 1, 0)), 1)
-        code.set(low, either(is_below, middle + 1, low))
-        code.set(high, either(is_below, high, middle))
-    return low - first
+    return code.bisect(first, end, lambda at: elementwise.less_equal(table[at].astype("int64"), value)) - first

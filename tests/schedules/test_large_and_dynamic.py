@@ -30,7 +30,9 @@ def test_a_gemm_that_may_have_one_row_has_a_tall_tile_and_a_wide_one(machine, ro
     assert tile.rows >= 4 and tile.lone_row_tiles * tile.columns >= 8 * machine.lanes
 
 
-@pytest.mark.parametrize(("depth", "columns", "dtype"), [(600, 333, "float32"), (4200, 50, "float32"), (9, 70, "float16")])
+@pytest.mark.parametrize(
+    ("depth", "columns", "dtype"), [(600, 333, "float32"), (4200, 50, "float32"), (9, 70, "float16")]
+)
 def test_a_row_gives_the_same_bits_alone_as_in_a_batch(depth, columns, dtype):
     def layer(x):
         return tf.nn.relu(x @ weights(depth, columns).astype(dtype) + x[:, :1])
@@ -69,7 +71,7 @@ def test_large_tensors_are_prefetched_and_still_concatenated_in_place():
         y = tf.nn.depthwise_conv2d(x, weights(3, 3, 128, 1), [1] * 4, "SAME")
         return tf.concat([tf.nn.conv2d(y, weights(1, 1, 128, 128), 1, "SAME"), tf.tanh(x)], 3)
 
-    case = Case("large", layers, [normal(1, 91, 91, 128)])
+    case = Case("large", layers, [normal(1, 111, 111, 128)])
     sources = [each.kernel.func.script() for each in launches(case.module())]
     assert len(sources) == 3 and sum("prefetch(T.address_of(p0" in each for each in sources) == 2
     assert_all_match(case.compile().run(case.feeds()), case.expected())

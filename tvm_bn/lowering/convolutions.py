@@ -120,7 +120,8 @@ def weights_gradient(scheduler: Scheduler, builder: relax.BlockBuilder, call: Ca
     kernel = FilterGradOp.of(call).kernel
     *_, taps, depth, features = kernel.weights_shape
     plan = replace(best(scheduler.conv_plans(kernel)), patches=0)
-    form = _form(kernel, plan) if plan.winograd and winograd_grad.applies(_form(kernel, plan)) else None
+    form = _form(kernel, plan) if plan.winograd else None
+    form = form if form and winograd_grad.applies(form) else None
     like_dense = conv.Conv((depth if form else taps * depth, depth), (), features // kernel.groups, 1, kernel.dtype)
     plans = scheduler.vector_plans(taps, features) if kernel.is_depthwise else scheduler.conv_plans(like_dense)
     tile = chosen(call, (each for each in plans if isinstance(each, KernelPlan))).tile

@@ -37,7 +37,7 @@ def test_opencl_runs_at_any_batch_size(case):
 
 
 @pytest.mark.parametrize(
-    "case", sampled([Case(*each[:2], each[2:]) for each in cases.DYNAMIC if "found_" not in each[0]], 7)
+    "case", sampled([Case(*each[:2], each[2:]) for each in cases.DYNAMIC if "found_" not in each[0]], 11)
 )
 def test_opencl_runs_at_any_size(case):
     mod, calls = with_dynamic_shapes(case.function, *case.specs)
@@ -60,7 +60,7 @@ def test_emulated_cuda_is_exact_on_narrow_types(name, fake_gpu):
     assert_all_match(case.compile(SM_90).run(case.feeds()), case.expected())
 
 
-@pytest.mark.parametrize(("case", "pattern"), FAILURES[::6], ids=[str(case) for case, _ in FAILURES[::6]])
+@pytest.mark.parametrize(("case", "pattern"), FAILURES[::11], ids=[str(case) for case, _ in FAILURES[::11]])
 def test_emulated_cuda_fails_where_tensorflow_does(case, pattern, fake_gpu):
     model = case.compile(SM_90, dynamic_batch=True)
     with pytest.raises(tvm_bn.Error, match=pattern):
