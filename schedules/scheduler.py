@@ -40,6 +40,11 @@ class Scheduler(Protocol):
         """How many float32 values one instruction takes: a CPU's vector, or a GPU's warp."""
         ...
 
+    @property
+    def prepacks(self) -> bool:
+        """Whether a model may store narrow weights, and expand them for its kernels in its first call."""
+        ...
+
     def conv_plans(self, conv: Conv, *, has_constant_weights: bool = False) -> Iterator[KernelPlan | Declined]:
         """Rank the plans of a convolution or GEMM. A `Declined` says why none of them is Winograd's."""
         ...

@@ -31,6 +31,7 @@ from .sweeping import prefetch_sweeps
 class CpuScheduler:
     machine: Machine
     passes: Sequence[Fusion] = tuple(Fusion)
+    prepacks: bool = True
 
     @property
     def lanes(self) -> int:

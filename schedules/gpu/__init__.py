@@ -28,6 +28,7 @@ class GpuScheduler:
     has_tensor_cores: bool = True
     passes: Sequence[Fusion] = (Fusion.ROW_REDUCTIONS, Fusion.GROUP_NORMS, Fusion.NORM_EPILOGUES)
     lanes = general.WARP
+    prepacks = False
 
     def conv_plans(self, conv: Conv, *, has_constant_weights: bool = False) -> Iterator[KernelPlan]:
         plans = self.vector_plans(conv.rows, conv.features // conv.column_groups)

@@ -23,7 +23,7 @@ from tvm.ir import Expr
 
 from ...sizes.symbolic import Extent, ceil_div, index, is_natural, plain, round_up
 from ..math.elementwise import greater_equal, logical_not, select
-from ..math.scalars import accumulator, like, widen
+from ..math.scalars import accumulator, cast, like, widen
 from ..tensor.reduce import IN_LANES
 from ..tiling.microkernel import Position, Tile, row_indices, tiled
 from ..tiling.tile_fusion import BLOCKED
@@ -95,7 +95,7 @@ class Winograd:
             return te.compute(shape, element, name, attrs=small_matrix(0, **mixes))
 
         def read(i: Expr, j: Expr, panel: Expr, channel: Expr, lane: Expr) -> Expr:
-            value = widen(weights(i, j, channel, column := panels.start(panel) + lane))
+            value = cast(weights(i, j, channel, column := panels.start(panel) + lane), "float32")
             return where_all([column < self.conv.features] * (panels.span > self.conv.features), value, like(value, 0))
 
         def down_columns(i: Expr, j: Expr, *at: Expr) -> Expr:

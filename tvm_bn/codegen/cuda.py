@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from ..base.errors import Error
 from ..base.locks import fork_safe_lock
-from ..lowering.program import Assign, Branch, Check, Compare, Launch, Program, Repeat, Space, Step, Tensor
+from ..lowering.program import Assign, Branch, Check, Compare, Launch, Once, Program, Repeat, Space, Step, Tensor
 from ..runtime import model
 from ..runtime.artifact import Artifact, Description
 from ..runtime.cuda import device as device
@@ -112,7 +112,7 @@ class Planner:
             raise Error(f"{step.origin}it has a data-dependent shape, which needs the target llvm or wasm")
         if isinstance(step, Compare):
             return [{"compare": self._size(step.margin), "message": step.message}]
-        assert not isinstance(step, Repeat), "only a CPU takes a batch one example at a time"
+        assert not isinstance(step, Repeat | Once), "only a CPU tiles the batch or prepacks weights"
         condition = self._address(step.condition)
         if isinstance(step, Check):
             return [{"check": condition, "message": step.message}]

@@ -7,6 +7,7 @@ or `heap.NO_ROOM`.
 """
 
 import math
+import re
 from collections.abc import Sequence
 
 import tvm
@@ -23,6 +24,7 @@ from ..lowering.program import (
     Kernel,
     Launch,
     Loop,
+    Once,
     Program,
     Repeat,
     Space,
@@ -30,6 +32,8 @@ from ..lowering.program import (
     Storage,
     Tensor,
 )
+from ..runtime import native
+from ..runtime.allocation import PAGE
 from ..runtime.heap import NO_ROOM
 from ..schedules.cpu.streaming import prefetch_at
 from ..schedules.passes.float16 import lower_float16
@@ -49,6 +53,7 @@ class Entry:
         """Prepare the body of `run`. `room` is the size of the arena, with its heap."""
         self._program, self._arguments, self._weights = program, arguments, weights
         self._arena, self._room = arena, room
+        self._prepacked = Var("prepacked", PointerType(PrimType("uint8")))
         self._names = {kernel: GlobalVar(kernel.name) for kernel in program.kernels}
         self._table = unaligned_buffer("found", (program.table_length,), "int64")
         self._entries = {size: n for n, size in enumerate(program.data_dependent, 1)}
@@ -86,6 +91,8 @@ class Entry:
         if isinstance(step, Repeat):
             body = self._sequence(step.body)
             return tirx.For(step.number, index(0), self._size(step.count), tirx.ForKind.SERIAL, body)
+        if isinstance(step, Once):
+            return self._once(step)
         flag = unaligned_buffer("flag", (1,), "int8")
         view, holds = tirx.DeclBuffer(flag, data=self._address(step.condition)), flag[0] != tirx.const(0, "int8")
         if isinstance(step, Check):
@@ -94,6 +101,19 @@ class Entry:
             branch = tirx.IfThenElse(holds, self._sequence(step.then), self._sequence(step.otherwise))
             return tirx.stmt_seq(view, branch)
         return tirx.stmt_seq(view, self._sequence(step.head), tirx.While(holds, self._iteration(step)))
+
+    def _once(self, step: Once) -> tirx.Stmt:
+        """Link `runtime/support/prepacked.c`, define its memory, and fill that unless an earlier call has."""
+        size = self._program.prepacked_bytes
+        # In the large code model, its size cannot put other data out of the code's reach.
+        memory = f'@tvm_bn_prepacked = internal global [{size} x i8] zeroinitializer, code_model "large", align {PAGE}'
+        source = re.sub("(?m)^@tvm_bn_prepacked = .*", memory, native.support_ir("prepacked"))
+        body = tirx.stmt_seq(
+            self._sequence(step.body), tirx.Evaluate(tirx.call_extern("int32", "tvm_bn_end_prepacking"))
+        )
+        filling = tirx.IfThenElse(tirx.call_extern("int32", "tvm_bn_must_prepack", index(size)) != 0, body, None)
+        start = tirx.Bind(self._prepacked, tirx.call_extern(self._prepacked.ty, "tvm_bn_prepacked_start"))
+        return tirx.stmt_seq(start, tirx.AttrStmt(0, "pragma_import_llvm", StringImm(source), filling))
 
     def _iteration(self, loop: Loop) -> tirx.Stmt:
         return self._sequence([*loop.body, *loop.head])
@@ -132,7 +152,8 @@ class Entry:
         if space is Space.ARGUMENT:
             return self._arguments[place]
         offset = self._table[place] if space is Space.HEAP else index(place)
-        return tirx.handle_add_byte_offset(self._weights if space is Space.WEIGHTS else self._arena, offset)
+        blocks = {Space.WEIGHTS: self._weights, Space.PREPACKED: self._prepacked}
+        return tirx.handle_add_byte_offset(blocks.get(space, self._arena), offset)
 
 
 def frame_length(program: Program) -> int:

@@ -45,7 +45,7 @@ def completed(config: dict[str, Any]) -> Target:
 
 
 def scheduler(target: Target) -> CpuScheduler:
-    return CpuScheduler(WASM_MACHINE)
+    return CpuScheduler(WASM_MACHINE, prepacks=False)
 
 
 def device() -> Device:

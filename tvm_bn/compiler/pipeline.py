@@ -27,10 +27,9 @@ def pipeline(target: str | Mapping[str, Any] | Target) -> Pass:
         raise Error(f"the pipeline is for CPUs, but the target is {backend.RUNTIME.name}; use tvm_bn.compile for that")
     # TVM's runtime does not ask Linux for AMX's registers, and its build lacks our bfloat16 dot product.
     machine = replace(llvm.scheduler(resolved).machine, has_amx=False, has_bfloat16_dot=False)
-    # The other passes need our own memory planner.
-    scheduler = CpuScheduler(
-        machine, (Fusion.GROUP_NORMS, Fusion.ROW_REDUCTIONS, Fusion.NORM_EPILOGUES, Fusion.PROLOGUES)
-    )
+    # The other passes, and prepacking, need our own memory planner.
+    passes = Fusion.GROUP_NORMS, Fusion.ROW_REDUCTIONS, Fusion.NORM_EPILOGUES, Fusion.PROLOGUES
+    scheduler = CpuScheduler(machine, passes, prepacks=False)
 
     def run(mod: tvm.IRModule, context: PassContext) -> tvm.IRModule:
         with resolved:

@@ -17,7 +17,7 @@ from ..codegen import backends
 from ..ir.operators import dtype_of, has_shape, shape_of, tensor_type
 from ..lowering import lower
 from ..lowering.choice import choosing
-from ..lowering.program import Launch, Program, Space, Tensor, rebuilt
+from ..lowering.program import Launch, Once, Program, Space, Tensor, rebuilt
 from ..runtime.allocation import aligned_bytes
 from ..runtime.artifact import Artifact
 from ..runtime.model import Model
@@ -88,18 +88,20 @@ def _random(shape: Sequence[int], dtype: str) -> np.ndarray:
 
 
 def _repeated(program: Program, cold_bytes: int) -> Program:
-    size = program.weights.size
-    copies = min(math.ceil(cold_bytes / size), REPEATS) if size else 1
+    size, sizes = program.weights.size, {Space.WEIGHTS: program.weights.size, Space.PREPACKED: program.prepacked_bytes}
+    copies = min(math.ceil(cold_bytes / max(sizes.values())), REPEATS) if size else 1
     (weights := aligned_bytes(copies * size)).reshape(copies, size)[:] = program.weights
 
     def moved(copy: int, tensor: Tensor) -> Tensor:
-        if (storage := tensor.storage).space is not Space.WEIGHTS:
+        if (storage := tensor.storage).space not in sizes:
             return tensor
-        return replace(tensor, storage=replace(storage, place=storage.place + copy * size))
+        return replace(tensor, storage=replace(storage, place=storage.place + copy * sizes[storage.space]))
 
     def launched(copy: int, launch: Launch) -> Launch:
         return replace(launch, tensors=[moved(copy, each) for each in launch.tensors])
 
     turns = [n % copies for n in range(REPEATS)]
     steps = [step for n in turns for step in rebuilt(program.steps, partial(moved, n), partial(launched, n))]
-    return replace(program, steps=steps, weights=weights)
+    if prepacking := [launch for step in steps if isinstance(step, Once) for launch in step.body]:
+        steps = [Once(prepacking), *(step for step in steps if not isinstance(step, Once))]
+    return replace(program, steps=steps, weights=weights, prepacked_bytes=copies * program.prepacked_bytes)

@@ -14,7 +14,7 @@ from ..base.errors import format_shape
 from ..ir.folding import constant
 from ..ir.operators import OPAQUE, TAKES_EPILOGUE, dtype_of, op_name, reshape, shape_of
 from ..ir.window_operators import ConvOp, FilterGradOp, call_windowed
-from ..schedules.math.scalars import widen
+from ..schedules.math.scalars import cast, is_float
 from ..schedules.nn import conv, filter_grad, winograd_grad
 from ..schedules.nn.winograd import Winograd
 from ..schedules.plan import KernelPlan
@@ -22,6 +22,11 @@ from ..schedules.scheduler import Scheduler, best
 from ..schedules.tiling.microkernel import Tile
 from ..sizes.symbolic import product, readable
 from .choice import chosen
+
+# Function attribute: the kernel expands constant weights, so it runs in the first call only.
+PREPACKS = "tvm_bn.prepacks"
+# Fewer weights than this are expanded at compile time, since the code for it would be as large as they are.
+MIN_PREPACKED = 1 << 11
 
 
 class Prologue(NamedTuple):
@@ -57,22 +62,58 @@ def legalized(
     kernel, is_plain = replace(op.kernel, dtype=dtype or dtype_of(call)), dtype_of(op.weights) == dtype_of(call)
     weights = op.weights.value.numpy() if isinstance(op.weights, GenericConst) else None
     plans = scheduler.conv_plans(op.kernel, has_constant_weights=weights is not None and is_plain)
-    plan = chosen(call, _valid(call, plans, lambda: is_plain and (weights is None or bool(np.isfinite(weights).all()))))
+    plan = chosen(call, _valid(call, plans, lambda: weights is None or bool(np.isfinite(weights).all())))
     if plan.winograd:
-        return _winograd(builder, _form(kernel, plan), plan.tile, prologue, op.weights)
+        packed = _transformed(scheduler, builder, form := _form(kernel, plan), plan.tile, op.weights)
+        return _winograd(builder, form, plan.tile, prologue, packed)
 
     if weights is None:
         pack = partial(conv.pack, conv=kernel, tile=plan.tile)
         packed = builder.emit_te(pack, op.weights, primfunc_name_hint="pack")
     else:
-        weights = conv.in_pairs(weights) if plan.packing == "pairs" else weights
-        weights = weights.astype("float32") if plan.packing == "widened" else weights
-        packed = constant(conv.pack_constant(_narrowed(weights, scheduler.narrow_dtypes(kernel)), kernel, plan.tile))
+        stored, packed = _packed(scheduler, builder, kernel, plan, weights)
         if not kernel.window and kernel.groups == 1 and plan.packing == "plain":
-            note(Packed(weights, packed, plan.tile))
+            note(Packed(weights, stored, plan.tile))
     name = "depthwise" if kernel.is_depthwise else "conv" if kernel.window else "dense"
     prologue = _widened(prologue) if plan.widens_input else prologue
     return _call(builder, partial(conv.convolve, conv=kernel, tile=plan.tile), kernel, prologue, [packed], name)
+
+
+def _packed(
+    scheduler: Scheduler, builder: relax.BlockBuilder, kernel: conv.Conv, plan: KernelPlan, weights: np.ndarray
+) -> tuple[Expr, Expr]:
+    """Return packed weights as the model stores them, and as its microkernel reads them."""
+    narrow = scheduler.narrow_dtypes(kernel)
+    weights = conv.in_pairs(weights) if plan.packing == "pairs" else _narrowed(weights, narrow)
+    widens_bytes = weights.dtype == np.int8 and is_float(kernel.dtype) and scheduler.prepacks and not narrow
+    if is_read_wide := widens_bytes or plan.packing == "widened" or weights.dtype == np.float32:
+        weights = _to_store(weights, scheduler)
+    stored = constant(conv.pack_constant(weights, kernel, plan.tile))
+    if not is_read_wide or weights.dtype == np.float32:
+        return stored, stored
+    flat = builder.emit(reshape(stored, [product(shape_of(stored))]))
+    return stored, builder.emit(reshape(_prepacked(builder, _wide, flat, "widen_weights"), shape_of(stored)))
+
+
+def _transformed(scheduler: Scheduler, builder: relax.BlockBuilder, form: Winograd, tile: Tile, weights: Expr) -> Expr:
+    """Transform weights for Winograd's algorithm: in each call, at compile time, or if they are narrow, once."""
+    transform = partial(form.transform_weights, tile=tile)
+    if not isinstance(weights, GenericConst):
+        return builder.emit_te(transform, weights, primfunc_name_hint="winograd_weights", primfunc_attrs=OPAQUE)
+    if (stored := _to_store(weights.value.numpy(), scheduler)).dtype == np.float32:
+        return constant(form.pack(stored, tile))
+    return _prepacked(builder, transform, constant(stored), "winograd_weights")
+
+
+def _to_store(weights: np.ndarray, scheduler: Scheduler) -> np.ndarray:
+    """Return the weights of a float32 microkernel in a narrow dtype if they can be prepacked, or else in float32."""
+    if scheduler.prepacks and weights.size >= MIN_PREPACKED:
+        return _narrowed(weights, ("bfloat16", "float16"))
+    return weights.astype("float32", copy=False)
+
+
+def _prepacked(builder: relax.BlockBuilder, definition: Callable[..., te.Tensor], stored: Expr, name: str) -> Expr:
+    return builder.emit_te(definition, stored, primfunc_name_hint=name, primfunc_attrs=OPAQUE | {PREPACKS: True})
 
 
 def _narrowed(weights: np.ndarray, dtypes: Sequence[str]) -> np.ndarray:
@@ -91,7 +132,7 @@ def _valid(
     """Record what the target declined, and drop Winograd's plans unless the weights may be transformed."""
     for plan in filter(None, (accepted(each, label(call), "winograd") for each in plans)):
         if plan.winograd and not may_transform():
-            accepted(Declined("its weights are quantised, or not finite"), label(call), "winograd")
+            accepted(Declined("its weights are not finite"), label(call), "winograd")
             yield from (each for each in plans if isinstance(each, KernelPlan) and not each.winograd)
         else:
             yield plan
@@ -101,12 +142,7 @@ def _form(kernel: conv.Conv, plan: KernelPlan) -> Winograd:
     return Winograd(kernel, plan.winograd, plan.patches, plan.tile.vector)
 
 
-def _winograd(builder: relax.BlockBuilder, form: Winograd, tile: Tile, prologue: Prologue, weights: Expr) -> Expr:
-    if isinstance(weights, GenericConst):
-        packed = constant(form.pack(weights.value.numpy(), tile))
-    else:
-        transform = partial(form.transform_weights, tile=tile)
-        packed = builder.emit_te(transform, weights, primfunc_name_hint="winograd_weights", primfunc_attrs=OPAQUE)
+def _winograd(builder: relax.BlockBuilder, form: Winograd, tile: Tile, prologue: Prologue, packed: Expr) -> Expr:
     if form.patches:
         return _call(builder, partial(form.convolve, tile=tile), form.conv, prologue, [packed], "winograd")
     patches = builder.emit(_call(builder, form.transform_input, form.conv, prologue, [], "winograd_input", OPAQUE))
@@ -145,11 +181,11 @@ def _winograd_filter_grad(builder: relax.BlockBuilder, form: Winograd, tile: Til
 
 
 def _widened(prologue: Prologue) -> Prologue:
-    def define(*operands: te.Tensor) -> te.Tensor:
-        x = prologue.define(*operands)
-        return te.compute(x.shape, lambda *at: widen(x(*at)), "wide")
+    return Prologue(lambda *operands: _wide(prologue.define(*operands)), prologue.operands)
 
-    return Prologue(define, prologue.operands)
+
+def _wide(x: te.Tensor) -> te.Tensor:
+    return te.compute(x.shape, lambda *at: cast(x(*at), "float32"), "wide")
 
 
 def _call(

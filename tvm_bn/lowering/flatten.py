@@ -16,6 +16,7 @@ from ..schedules.tensor.row_update import WRITES_ROWS, write_rows
 from ..sizes.symbolic import Extent, Shape, index, is_zero, plain, substitute, variables
 from . import memory_planning
 from .coalesce import Access, coalesce
+from .convolutions import PREPACKS
 from .fusion.batch_tiling import GATHER, SPLIT
 from .fusion.views import Place, place_parts
 from .in_place import write_in_place
@@ -27,6 +28,7 @@ from .program import (
     Compare,
     Launch,
     Loop,
+    Once,
     Program,
     Repeat,
     Space,
@@ -65,6 +67,8 @@ def flatten(mod: tvm.IRModule, scheduler: Scheduler) -> Program:
     }
     coalesce(program, flattener.accesses)
     place_parts(program, flattener.places, reused)
+    if flattener.prepacking:
+        program.steps.insert(0, Once(flattener.prepacking))
     memory_planning.plan(program)
     return program
 
@@ -86,6 +90,7 @@ class _Flattener:
         # Sizes that a called function names itself, in terms of the model's own.
         self.sizes: dict[Var, Expr] = {}
         self.steps: list[Step] = []
+        self.prepacking: list[Launch] = []
         self.accesses: dict[Launch, Access] = {}
         self.messages: list[str] = []
         self.compared: dict[int, Shape] = {}
@@ -235,6 +240,9 @@ class _Flattener:
             self._assign(result, table)
             access = Access([indices, rows, result], written, writes_rows=True)
             self._launch(self.kernels.on_rows(write_rows, indices, rows, result), access)
+        elif PREPACKS in func.attrs:
+            result.storage.space = Space.PREPACKED
+            self.prepacking.append(self.kernels.launch(name.name_hint, func, [*arguments, result]))
         else:
             self._launch(self.kernels.launch(name.name_hint, func, [*arguments, *written]), Access(read, written))
         return result

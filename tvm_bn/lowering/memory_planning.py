@@ -17,10 +17,13 @@ Lifetimes = dict[Storage, tuple[int, int]]
 
 
 def plan(program: Program) -> None:
-    constants = _constants(program)
+    constants = _in_space(program, Space.WEIGHTS)
     offsets, program.weights = joined([each.content.numpy().reshape(-1).view(np.uint8) for each in constants])
     for storage, offset in zip(constants, offsets, strict=True):
         storage.place, storage.content = offset, None
+    for storage in _in_space(program, Space.PREPACKED):
+        storage.place = program.prepacked_bytes
+        program.prepacked_bytes += round_up(storage.nbytes, ALIGNMENT)
 
     lifetimes = _lifetimes(program.steps, program.outputs)
     arena, heap = ([each for each in lifetimes if each.space is space] for space in (Space.ARENA, Space.HEAP))
@@ -56,7 +59,7 @@ def share_weights(programs: Sequence[Program]) -> None:
     """Give planned programs one block of weights, in which equal constants lie once. The first's keep their order."""
     distinct: dict[bytes, tuple[np.ndarray, list[Storage]]] = {}
     for program in programs:
-        for storage in _constants(program):
+        for storage in _in_space(program, Space.WEIGHTS):
             content = program.weights[storage.place :][: storage.nbytes]
             distinct.setdefault(hashlib.sha256(content.data).digest(), (content, []))[1].append(storage)
     offsets, weights = joined([content for content, _ in distinct.values()])
@@ -67,9 +70,9 @@ def share_weights(programs: Sequence[Program]) -> None:
         program.weights = weights
 
 
-def _constants(program: Program) -> list[Storage]:
+def _in_space(program: Program, space: Space) -> list[Storage]:
     storages = dict.fromkeys(tensor.storage for step in walk(program.steps) for tensor in touched(step))
-    return [each for each in storages if each.space is Space.WEIGHTS]
+    return [each for each in storages if each.space is space]
 
 
 def _lifetimes(steps: Sequence[Step], outputs: Sequence[Tensor]) -> Lifetimes:

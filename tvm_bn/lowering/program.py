@@ -19,6 +19,8 @@ class Space(Enum):
     # An array that the caller passes: an input or an output.
     ARGUMENT = "argument"
     WEIGHTS = "weights"
+    # Weights that the first call expands from narrow ones. They lie in the code's own memory.
+    PREPACKED = "prepacked"
     # Intermediate results, whose memory is reused.
     ARENA = "arena"
     # Tensors of data-dependent shape. They are placed at run time, after the arena's planned part.
@@ -122,7 +124,14 @@ class Assign:
     origin: str = "a branch or loop: "
 
 
-Step: TypeAlias = Launch | Branch | Loop | Repeat | Check | Compare | Assign
+@dataclass(frozen=True, eq=False)
+class Once:
+    """Run `body` in the first call only. It fills the prepacked weights."""
+
+    body: Sequence[Step]
+
+
+Step: TypeAlias = Launch | Branch | Loop | Repeat | Once | Check | Compare | Assign
 
 
 @dataclass
@@ -134,6 +143,7 @@ class Program:
     # Numbers that the caller passes after the outputs.
     scalars: Sequence[Var] = ()
     weights: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    prepacked_bytes: int = 0
     arena_bytes: Extent = 0
     # Offsets in the arena that depend on the inputs' shapes. Each may use those before it.
     offsets: dict[Var, Extent] = field(default_factory=dict)
@@ -169,7 +179,7 @@ class Program:
 def children(step: Step) -> list[Step]:
     if isinstance(step, Branch):
         return [*step.then, *step.otherwise]
-    if isinstance(step, Repeat):
+    if isinstance(step, Repeat | Once):
         return list(step.body)
     return [*step.head, *step.body] if isinstance(step, Loop) else []
 
@@ -182,7 +192,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
 
 def touched(step: Step) -> Sequence[Tensor]:
     """Return the tensors that a step itself reads or writes, apart from those of its children."""
-    if isinstance(step, Assign | Compare):
+    if isinstance(step, Assign | Compare | Once):
         return [step.value] if isinstance(step, Assign) and isinstance(step.value, Tensor) else []
     return step.tensors if isinstance(step, Launch) else step.results if isinstance(step, Repeat) else [step.condition]
 
@@ -204,6 +214,8 @@ def rebuilt(
             return Loop(inside(step.head), moved(step.condition), inside(step.body))
         if isinstance(step, Repeat):
             return replace(step, body=inside(step.body), results=list(map(moved, step.results)))
+        if isinstance(step, Once):
+            return Once(inside(step.body))
         if isinstance(step, Check):
             return replace(step, condition=moved(step.condition))
         return replace(step, value=moved(*touched(step))) if isinstance(step, Assign) and touched(step) else step

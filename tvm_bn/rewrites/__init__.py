@@ -48,10 +48,9 @@ def with_layers(mod: tvm.IRModule) -> tvm.IRModule:
     )
     if calls(mod, FAKE_QUANTIZE):
         quantized = _with_integer_layers(fake_quantization.with_quantized_activations(mod))
-        if calls(quantized, INTEGER_CONV):
-            return apply(quantized, fake_quantization.as_written)
-        # Without an integer layer there is nothing to gain, and the graph's own formulas keep NaN.
-        mod = apply(mod, fake_quantization.as_written)
+        # Without an integer layer, only the weights gain from being narrow, and the graph's own formulas keep NaN.
+        quantized = quantized if calls(quantized, INTEGER_CONV) else _with_integer_layers(mod)
+        return apply(quantized, fake_quantization.as_written)
     return _with_integer_layers(mod) if calls(mod, DEQUANTIZE) else mod
 
 

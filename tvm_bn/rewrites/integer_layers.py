@@ -39,9 +39,6 @@ def integer_layers(var: Var, call: Call, flow: Dataflow) -> Expr | Declined | No
     if x is None or dtype_of(x.quantized) not in ("int8", "uint8") or not is_plain or steps[..., 0].size > MAX_PRODUCTS:
         if zero:
             return Declined("its weights have a zero point, and its input suits no integer kernel")
-        if op.window and any(op_name(flow.value(each)) == FAKE_QUANTIZE for each in sources):
-            # Float weights may take Winograd's transform.
-            return None
         return relax.op.multiply(flow.builder.emit(replace(op, weights=weights).call(), var.name), constant(scale))
     layer = _with_padding(IntegerConvOp(x.quantized, weights, op.window, op.groups, int(x.zero), zero), flow)
     excess = int(x.zero) * steps.sum(within, "float64")

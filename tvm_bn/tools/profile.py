@@ -16,7 +16,7 @@ from tvm.target import Target
 from .. import compiler
 from ..base.errors import Error
 from ..codegen import backends, llvm
-from ..lowering.program import Kernel, Launch, Program, Repeat, Space, Step, Tensor
+from ..lowering.program import Kernel, Launch, Once, Program, Repeat, Space, Step, Tensor
 from ..runtime import native
 from ..runtime.model import Model
 from ..runtime.state import initial_values
@@ -46,7 +46,8 @@ def time_layers(mod: tvm.IRModule, target: Target, feeds: Sequence[Any]) -> list
     if backends.backend(target) is not llvm:
         raise Error(f"a profile needs the target llvm, not {backends.backend(target).RUNTIME.name}")
     program = compiler.lowered(mod, target)
-    timed = [(each, step) for step in program.steps for each in (step.body if isinstance(step, Repeat) else [step])]
+    steps = [step for step in program.steps if not isinstance(step, Once)]
+    timed = [(each, step) for step in steps for each in (step.body if isinstance(step, Repeat) else [step])]
     artifact = compiler.generate(_with_clock(program, len(timed)), mod, target)
     # The clock is the last output, so any state is passed by hand.
     model = Model(replace(artifact, description=replace(artifact.description, state=[], updates=[])))
@@ -83,7 +84,7 @@ def _with_clock(program: Program, count: int) -> Program:
     def clocked(step: Step) -> list[Step]:
         if isinstance(step, Repeat):
             return [replace(step, body=[new for inner in step.body for new in clocked(inner)])]
-        return [step, Launch(clock, [times], [next(numbers)])]
+        return [step] if isinstance(step, Once) else [step, Launch(clock, [times], [next(numbers)])]
 
     steps = [Launch(clock, [times], [next(numbers)]), *(new for step in program.steps for new in clocked(step))]
     return replace(program, outputs=[*program.outputs, times], steps=steps, cleanup_steps=0)
