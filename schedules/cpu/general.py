@@ -17,7 +17,7 @@ from ..tensor.reduce import IN_LANES
 from ..tiling import microkernel
 from ..tiling.stages import Stage, prepare, stages
 from ..tiling.strips import STRIPS
-from ..tiling.tile_fusion import BLOCKED, BY_ROWS, CLEARS_REGISTERS
+from ..tiling.tile_fusion import BLOCKED, BY_ROWS, OUTLINED
 from .amx import AMX_LOOPS
 from .by_lane import BY_LANE
 from .lone_row import COLUMN_TILES, ROW_TILES
@@ -47,9 +47,9 @@ def _cut_into_blocks(stage: Stage, machine: Machine) -> None:
         outer, inner = zip(*(sch.split(loop, [None, n]) for loop, n in zip(loops, sizes, strict=False)), strict=True)
         sch.reorder(*outer, *inner)
         sch.annotate(blocks := collapsed(sch, outer), BLOCKED, sizes)
-        is_between_transforms = stage.is_tiled and len(sizes) > 1 and not microkernel.layout_of(stage.node)[0].is_cold
-        if is_between_transforms and machine.is_x86 and machine.lanes == 8:
-            sch.annotate(blocks, CLEARS_REGISTERS, 1)
+        # TVM's debug information breaks if nothing follows an outlined stage.
+        if stage.is_tiled and not stage.is_cold and any(each.has(SMALL_MATRIX) for each in stage.consumers[0].consumers):
+            sch.annotate(blocks, OUTLINED, 1)
 
 
 def _share_blocks(sch: s_tir.Schedule, machine: Machine) -> None:
@@ -283,11 +283,14 @@ def elementwise(stage: Stage, machine: Machine) -> bool:
     run = _fused(sch, loops[-inner:])
     length = _extent(sch, run)
     whole = is_static(sch.get(run).extent) and length < machine.lanes
-    vectors, lane = sch.split(run, [None, length if whole else machine.lanes])
-    sch.vectorize(lane)
+    # Each vector of a whole period has its channels in fixed lanes, so vectors of coefficients are built only once.
+    period = math.lcm(typical(stage.shape[-1]), machine.lanes) if inner > 1 else machine.lanes
+    period = period if period <= min(length // 2, machine.costs.strip_vectors * machine.lanes) else machine.lanes
+    vectors, lane = sch.split(run, [None, length if whole else period])
+    _vectorize(sch, lane, machine)
     tasks = loops[:-inner]
     if math.prod(_extent(sch, loop) for loop in tasks) < machine.costs.min_tasks:
-        tasks.append(sch.split(vectors, [None, min(64, ceil_div(length, machine.lanes))])[0])
+        tasks.append(sch.split(vectors, [None, min(64, ceil_div(length, period))])[0])
     _share(stage, machine, tasks)
     return True
 

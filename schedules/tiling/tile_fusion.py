@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad
+from tvm.ir import Expr, StringImm, TensorLoad
 
 from ...sizes.symbolic import collect, index, is_static, product, same, simplify, substitute
 
 # On a stage, the sizes of a block. A schedule moves it to the stage's outermost loop, which then counts blocks.
 BLOCKED = "tvm_bn.blocked"
-# On such a loop: each block starts with no AVX register in use. LLVM would keep the constants of other stages in
-# them, and spill this one's accumulators instead.
-CLEARS_REGISTERS = "tvm_bn.clears_registers"
+# On such a loop: its body becomes a function of its own. Otherwise LLVM would keep the constants of other stages in
+# registers, and spill this one's accumulators instead.
+OUTLINED = "tvm_bn.outlined"
 # On a function: all stages that have the first axis of its result work on blocks of this many rows.
 BY_ROWS = "tvm_bn.by_rows"
 # Beside that, for a GPU: the axes that number the rows, if not the first alone.
@@ -75,8 +75,8 @@ def fuse_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _body(loop: tirx.For) -> tirx.Stmt:
-    clear = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroall"))
-    return tirx.stmt_seq(*[clear] * (CLEARS_REGISTERS in loop.annotations), loop.body)
+    is_outlined = OUTLINED in loop.annotations
+    return tirx.AttrStmt(0, "compute_scope", StringImm("microkernel"), loop.body) if is_outlined else loop.body
 
 
 def _shrunk(windows: dict[tirx.Buffer, list[int]]) -> dict[tirx.Buffer, tirx.Buffer]:

@@ -70,6 +70,10 @@ def _architecture(target: Target) -> str:
 
 
 def build(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    if str(target.attrs["mtriple"]).startswith("x86"):
+        # LLVM would vectorise strided scalar loops with gathers, which Intel's microcode has made slower than scalars.
+        features = [*target.attrs.get("mattr", ()), "+prefer-no-gather", "+prefer-no-scatter"]
+        target = Target({**target.export(), "mattr": features})
     # A caller's own PassContext could switch off passes on which our lowering depends.
     with tvm.ir.transform.PassContext(opt_level=3):
         return tirx.build(mod, target, pipeline=PIPELINE)
