@@ -48,7 +48,11 @@ def _cut_into_blocks(stage: Stage, machine: Machine) -> None:
         sch.reorder(*outer, *inner)
         sch.annotate(blocks := collapsed(sch, outer), BLOCKED, sizes)
         # TVM's debug information breaks if nothing follows an outlined stage.
-        if stage.is_tiled and not stage.is_cold and any(each.has(SMALL_MATRIX) for each in stage.consumers[0].consumers):
+        if (
+            stage.is_tiled
+            and not stage.is_cold
+            and any(each.has(SMALL_MATRIX) for each in stage.consumers[0].consumers)
+        ):
             sch.annotate(blocks, OUTLINED, 1)
 
 

@@ -18,19 +18,23 @@ from .window import Axis, tap_count, where_all
 MIN_PIXELS, MAX_PIXELS, BAND_ROWS = 256, 1024, 48
 # A depthwise tile reads a part of each cache line, so its chunk is small enough to stay for the next tile.
 DEPTHWISE_VALUES = 1 << 15
-# The input is packed by cache lines, if this many features read each.
-LINE, MIN_READERS = 16, 64
+# Operands that are read in place stay in L2, so a chunk of both has about this many values.
+UNPACKED_VALUES = 1 << 17
+# The input is packed by cache lines. Packing pays from this many strips on, for rows of a multiple of so many values.
+LINE, MIN_STRIPS, ALIASING = 16, 4, 64
 # Fewer chunks than this would be shared unevenly among threads.
 MIN_BLOCKS = 8
 
 
-def chunk_pixels(rows: int, columns: int) -> int:
-    """Return enough pixels that a chunk's operands outweigh its result."""
-    return min(max(4 * rows * columns // (rows + columns), MIN_PIXELS), MAX_PIXELS)
+def are_packed(channels: int, features: int, tile: Tile) -> bool:
+    """Tell whether the operands are copied to strips, since a tile would read them from few of the cache's sets."""
+    return min(channels, features) >= MIN_STRIPS * tile.columns and 0 in (channels % ALIASING, features % ALIASING)
 
 
-def input_strip(channels: int, features: int) -> int:
-    return LINE * (min(channels, features) >= MIN_READERS)
+def chunk_pixels(rows: int, columns: int, unpacked_channels: int) -> int:
+    """Return enough pixels that a chunk's operands outweigh its result, unless they would then overflow L2."""
+    most = min(UNPACKED_VALUES // max(unpacked_channels, 1), MAX_PIXELS)
+    return max(min(4 * rows * columns // (rows + columns), most), MIN_PIXELS)
 
 
 def filter_grad(x: te.Tensor, dy: te.Tensor, conv: Conv, tile: Tile, window: tuple[Axis, ...]) -> te.Tensor:
@@ -42,9 +46,10 @@ def filter_grad(x: te.Tensor, dy: te.Tensor, conv: Conv, tile: Tile, window: tup
     if any(axis.is_padded for axis in conv.window) and not conv.is_depthwise:
         x, conv = padded(x, conv, Tile())
     depth, width = conv.channels // conv.groups, conv.features // conv.column_groups
-    spans_taps, packs = conv.is_depthwise or tile.vector > 0, conv.groups == 1 and tile.vector > 0
+    spans_taps, is_gemm = conv.is_depthwise or tile.vector > 0, conv.groups == 1 and tile.vector > 0
+    packs = is_gemm and are_packed(depth, width, tile)
     *line_shape, length, _ = plain(dy.shape)
-    pixels = chunk_pixels(tap_count(window) * depth, width) if packs else MAX_PIXELS
+    pixels = chunk_pixels(tap_count(window) * depth, width, 0 if packs else depth + width) if is_gemm else MAX_PIXELS
     pixels = max(DEPTHWISE_VALUES // width, MIN_PIXELS // 4) if conv.is_depthwise else pixels
     step = largest_divisor(product(filter(is_static, line_shape)), pixels // max(typical(length), 1))
     chunks = simplify(product(line_shape) // step)
@@ -56,7 +61,7 @@ def filter_grad(x: te.Tensor, dy: te.Tensor, conv: Conv, tile: Tile, window: tup
     def in_chunks(chunk: Expr, line: Expr, *rest: Expr) -> Expr:
         return dy(*unravel(chunk * step + line, line_shape), *rest)
 
-    read_x = in_strips(x, conv.shape, 1, packs * input_strip(depth, width), blocked=False)
+    read_x = in_strips(x, conv.shape, 1, packs * LINE, blocked=False)
     read_dy = in_strips(in_chunks, (chunks, step, length, conv.features), 1, packs * tile.columns, blocked=blocked)
 
     def accumulate(at: Position) -> Expr:

@@ -15,7 +15,7 @@ from ..tensor.reduce import reduce
 from ..tiling.microkernel import Position, Tile, tiled
 from ..tiling.strips import in_strips
 from ..tiling.tile_fusion import MAX_BLOCK_BYTES
-from .filter_grad import MIN_PIXELS, chunk_pixels, input_strip
+from .filter_grad import LINE, MIN_PIXELS, are_packed, chunk_pixels
 from .small_matrices import row_times, small_matrix
 from .window import where_all
 from .winograd import Winograd
@@ -53,7 +53,8 @@ def transform_gradient(dy: te.Tensor, plan: Winograd) -> te.Tensor:
 def multiply(x: te.Tensor, dy: te.Tensor, tile: Tile) -> te.Tensor:
     """Define the batched GEMM of the transformed `x` and `dy`, which each have their patches on one axis."""
     (*sides, count, rows), columns = map(int, x.shape), int(dy.shape[-1])
-    step = largest_divisor(count, chunk_pixels(rows, columns))
+    packs = are_packed(rows, columns, tile)
+    step = largest_divisor(count, chunk_pixels(rows, columns, 0 if packs else rows + columns))
     step = step if step >= MIN_PIXELS // 4 else count
     patch, leading = te.reduce_axis((0, step), "patch"), (*sides, *[count // step] * (step < count))
 
@@ -65,7 +66,7 @@ def multiply(x: te.Tensor, dy: te.Tensor, tile: Tile) -> te.Tensor:
 
     # Strips that overflow the stack would go through memory again.
     has_room = 4 * step * (rows + columns) <= MAX_BLOCK_BYTES
-    read_dy, read_x = packed(dy, tile.columns), packed(x, has_room * input_strip(rows, columns))
+    read_dy, read_x = packed(dy, packs * tile.columns), packed(x, packs * has_room * LINE)
 
     def accumulate(at: Position) -> Expr:
         term = read_x(*at.leading, patch, at.row) * read_dy(*at.leading, patch, at.column, tile=(at.block, at.lane))

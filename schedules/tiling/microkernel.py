@@ -125,6 +125,10 @@ class Tile:
         """Return a tile one vector wide, which reads the weights that were packed for this one."""
         return replace(self, columns=lanes, panel=self.panel or self.columns, vector=lanes)
 
+    def within(self, columns: int) -> "Tile":
+        """Return a tile that is no wider than an operand which is read in place, without padding to whole vectors."""
+        return replace(self, columns=min(self.columns, columns)) if self.vector else self
+
     def down(self, rows: Extent) -> Cover:
         has_remainder = self.has_remainder and (self.lone_row_tiles > 0 or not is_static(rows))
         return Cover(rows, self.rows, self.may_overlap and not has_remainder, has_remainder)

@@ -160,7 +160,7 @@ def weights_gradient(scheduler: Scheduler, builder: relax.BlockBuilder, call: Ca
     form = form if form and winograd_grad.applies(form) else None
     like_dense = conv.Conv((depth if form else taps * depth, depth), (), features // kernel.groups, 1, kernel.dtype)
     plans = scheduler.vector_plans(taps, features) if kernel.is_depthwise else scheduler.conv_plans(like_dense)
-    tile = chosen(call, (each for each in plans if isinstance(each, KernelPlan))).tile
+    tile = chosen(call, (each for each in plans if isinstance(each, KernelPlan))).tile.within(like_dense.features)
     if form:
         return _winograd_filter_grad(builder, form, replace(tile, rows_outer=True), *call.args[:2])
     definition = partial(filter_grad.filter_grad, conv=kernel, tile=tile)

@@ -143,7 +143,7 @@ def _matmul(scheduler: Scheduler, builder: relax.BlockBuilder, call: Call) -> Ex
     if is_static(columns) and columns > scheduler.lanes:
         # The second operand is not packed, so the loop over rows is outermost.
         like_dense = conv.Conv((rows, typical(shape_of(call.args[0])[-1])), (), columns, 1, dtype_of(call))
-        tiles = (each.tile for each in scheduler.conv_plans(like_dense) if isinstance(each, KernelPlan))
+        tiles = (each.tile.within(columns) for each in scheduler.conv_plans(like_dense) if isinstance(each, KernelPlan))
         plans = map(KernelPlan, dict.fromkeys(replace(tile, rows_outer=True, row_block=0) for tile in tiles))
     product = partial(conv.matmul, tile=chosen(call, plans).tile)
     return builder.call_te(
