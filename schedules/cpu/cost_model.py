@@ -138,7 +138,8 @@ def _tiles(conv: Conv, machine: Machine, *, both_orders: bool = True, has_remain
         for height in range(1, costs.max_rows + 1)
         if _registers(height, vectors, by_lane, costs.loads_first) <= machine.registers
     ]
-    has_cached_weights = 4 * tap_count(conv.window) * depth * conv.features <= costs.cached_weight_bytes
+    column_bytes = 4 * tap_count(conv.window) * depth
+    has_cached_weights = column_bytes * conv.features <= costs.cached_weight_bytes
     # An image of dynamic size is not expected to be one pixel, but a sequence may well be one token.
     may_be_lone = has_remainder and conv.is_pointwise and (smallest(rows) if conv.window else assuming(rows, 1)) == 1
     has_lone_row = may_be_lone and not (is_static(rows) and has_cached_weights)
@@ -157,7 +158,8 @@ def _tiles(conv: Conv, machine: Machine, *, both_orders: bool = True, has_remain
             return _slots(1, vectors * together(*size), 1, width, by_lane, machine)
         left = guess(rows) % height * has_remainder
         whole = _slots(height, vectors, guess(rows) - left, width, by_lane, machine)
-        return whole + (left and _slots(left, vectors, left, width, by_lane, machine))
+        crowding = 1 + costs.panel_penalty * column_bytes * vectors * lanes / (1 << 20)
+        return crowding * (whole + (left and _slots(left, vectors, left, width, by_lane, machine)))
 
     sizes = _ranked(fitting, slots, rows)
     row_blocks = ceil_div(typical(rows) * conv.channels * 4, costs.cached_input_bytes) * conv.is_pointwise
@@ -195,7 +197,7 @@ def _slots(height: int, vectors: int, rows: int, columns: int, by_lane: bool, ma
     A tile loads a vector for each column and a scalar for each row. By lane, one load serves several steps.
     """
     costs, loads = machine.costs, height / (machine.lanes if by_lane else 1) + vectors
-    step = max(height * vectors * costs.multiply_slots, loads, costs.busy_accumulators)
+    step = max(height * vectors * costs.multiply_slots, loads, costs.busy_accumulators, vectors * costs.delivery_slots)
     step += loads * costs.load_overhead + costs.step_overhead
     return ceil_div(rows, height) * ceil_div(columns, vectors * machine.lanes) * step
 

@@ -13,6 +13,8 @@ class Costs:
     multiply_slots: int = 1
     load_overhead: float = 0.25
     step_overhead: int = 0
+    # The slots that pass while L2 delivers a vector of weights. Where that is a whole line, low and wide tiles starve.
+    delivery_slots: float = 0
     # Two multiply-adds start in a cycle, and the loads of a good tile add about a tenth.
     slots_per_cycle: float = 2.2
     # Whether all operands of a step need registers at once.
@@ -29,6 +31,8 @@ class Costs:
     # Weights up to this size stay in L2 while rows pass by. If they do not, rows up to this size stay there instead.
     cached_weight_bytes: int = 512 << 10
     cached_input_bytes: int = 600 << 10
+    # How much slower a microkernel is for each MB in its panel of weights, which crowds the rows out of L2.
+    panel_penalty: float = 0
     # Fewer tiles of rows than this would be shared unevenly among threads.
     min_row_tiles: int = 4
     # Larger weights come from memory at full speed only in this many streams, unless they are prefetched.
@@ -93,7 +97,7 @@ class Costs:
 
 
 AVX2 = Costs()
-AVX512 = Costs(fetch_cycles=15, cached_fetch_cycles=3)
+AVX512 = Costs(delivery_slots=5.5, panel_penalty=0.1, fetch_cycles=15, cached_fetch_cycles=3)
 # Zen 4 takes two cycles over a 512-bit vector, so the same fetch costs half as much beside the arithmetic.
 ZEN4 = Costs(fetch_cycles=7.5, cached_fetch_cycles=1.5)
 # SSE and NEON.

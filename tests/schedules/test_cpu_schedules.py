@@ -18,7 +18,7 @@ import tvm_bn
 from tvm_bn import compiler
 from tvm_bn.codegen import backends, llvm
 from tvm_bn.codegen.c.levels import ARCHITECTURES
-from tvm_bn.lowering.program import Repeat
+from tvm_bn.lowering.program import Launch, Repeat
 from tvm_bn.runtime import host
 from tvm_bn.schedules.cpu import CpuScheduler, Machine, costs, general, interleaving, lowering
 from tvm_bn.schedules.math import special
@@ -232,7 +232,7 @@ def test_code_grows_linearly_with_nesting(dtype):
 def test_launches_that_fusion_leaves(name, expected):
     """By the start of their names, the fewest and the most."""
     (case,) = (each for each in CASES if each.name == name)
-    names = [step.kernel.name for step in compiler.lowered(case.module(), SKYLAKE).steps]
+    names = [step.kernel.name for step in compiler.lowered(case.module(), SKYLAKE).steps if isinstance(step, Launch)]
     for start, (fewest, most) in expected.items():
         assert fewest <= sum(each.startswith(start) for each in names) <= most, names
 
@@ -251,6 +251,16 @@ def test_layer_norm_is_one_kernel():
 def test_a_batch_goes_by_examples_if_it_overflows_the_cache(batch, dynamic_batch, loops):
     program = lowered(fusions.large_batch, normal(batch, 36, 37, 3), normal(64), batched=dynamic_batch)
     assert sum(isinstance(step, Repeat) for step in program.steps) == loops
+
+
+def test_going_by_examples_does_not_part_a_layer_from_its_gelu():
+    def layers(x):
+        for _ in range(3):
+            x = tf.nn.conv2d(x, fusions.weights(1, 1, 64, 64), 1, "SAME")
+        return 0.5 * x * tf.math.erfc(-x * 0.5**0.5)
+
+    repeat, last = lowered(layers, normal(8, 40, 40, 64)).steps
+    assert len(repeat.body) == 2 and last.kernel.name.startswith("conv")
 
 
 @pytest.mark.parametrize(("cpu", "instruction"), [("cooperlake", "vdpbf16ps"), ("sapphirerapids", "tdpbf16ps")])

@@ -86,3 +86,10 @@ def test_each_gradient_of_weights_runs_before_the_next_layer_is_reached():
     mod = Case("step", step, [normal(2, 9, 9, 4), *[normal(1, 1, 4, 4)] * 3]).module()
     names = [each.kernel.name.partition("_")[0] for each in launches(mod)]
     assert [each for each in names if each in ("conv", "filter")][3:] == ["filter", "conv", "filter", "conv", "filter"]
+
+
+@pytest.mark.parametrize("depth", [384, 3072])
+def test_with_avx_512_a_tile_is_tall_enough_for_l2_to_deliver_its_weights(depth):
+    for rows in (128, 197, dynamic_dim("rows", 1, 1024)):
+        tile = best(CpuScheduler(MACHINES[1]).conv_plans(Conv((rows, depth), (), 384, 1, "float32"))).tile
+        assert tile.rows >= 6 and 4 * depth * tile.columns <= 640 << 10

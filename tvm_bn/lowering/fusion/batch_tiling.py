@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, GenericConst, Op, Var
 
-from ...ir.dataflow import count_uses
+from ...ir.dataflow import count_uses, read_by
 from ...ir.operators import (
     BATCH_NORM,
     BatchNormOp,
@@ -58,26 +58,29 @@ def _runs(steps: Sequence[relax.Binding]) -> Iterator[tuple[int, int]]:
     """Yield each run of two or more layers whose batch overflows L2, with the epilogue of the last."""
     start = 0
     while start < len(steps):
-        stop, layers, inside = start + 1, 0, set[Var]()
+        # Where each layer's epilogue ends.
+        ends, inside = list[int](), set[Var]()
         for position in range(start, len(steps)):
             var, call = steps[position].var, steps[position].value
             split = _per_example(call) if op_name(call) and has_shape(var) and var.ty.ndim > 1 else None
+            if op_name(call) == "relax.call_tir" and ends[-1:] == [position] and inside.intersection(read_by(call)):
+                # A kernel, such as the erfc of a GELU, cannot be split. Its layer stays outside, to fuse with it.
+                ends.pop()
             if not split or not same(shape_of(var)[:1], shape_of(steps[start].var)[:1]):
                 break
             is_large = op_name(call) in (CONV, POOL) and any(map(_overflows, (var, call.args[0])))
-            if not (layers or is_large) or any(
+            if not (ends or is_large) or any(
                 each in inside and not any(map(each.same_as, split)) for each in _operands(call)
             ):
                 break
-            layers, is_epilogue = (
-                layers + is_large,
-                position == stop and op_name(call) in (*formulas.OPERATORS, BATCH_NORM),
-            )
-            stop = position + 1 if is_large or is_epilogue else stop
+            if is_large:
+                ends.append(position + 1)
+            elif position == ends[-1] and op_name(call) in (*formulas.OPERATORS, BATCH_NORM):
+                ends[-1] += 1
             inside.add(var)
-        if layers > 1:
-            yield start, stop
-        start = stop
+        if len(ends) > 1:
+            yield start, ends[-1]
+        start = ends[-1] if ends else start + 1
 
 
 def _overflows(tensor: Expr) -> bool:
