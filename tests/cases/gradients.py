@@ -71,8 +71,8 @@ for name, (x, w, options) in CONVOLUTIONS.items():
         )
 for name, (x, w, stride) in {
     "chunks": ((8, 32, 34, 5), (3, 3, 5, 37), 2),
-    "bands": ((2, 9, 8, 70), (3, 3, 70, 90), 2),
-    "pointwise": ((9, 16, 32, 67), (1, 1, 67, 65), 1),
+    "bands": ((2, 9, 8, 128), (3, 3, 128, 99), 2),
+    "pointwise": ((8, 8, 32, 99), (1, 1, 99, 128), 1),
     "winograd": ((3, 56, 56, 64), (3, 3, 64, 80), 1),
 }.items():
     case(

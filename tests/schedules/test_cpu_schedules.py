@@ -69,8 +69,10 @@ RULES = {
     "sum_of_few_channels": (lambda x: tf.reduce_sum(tf.reshape(x, (-1, 6)), 1), [["reduce_along_rows", "elementwise"]]),
     "transpose": (lambda x: tf.transpose(tf.reshape(x, (784, 48))), [["transposes"]]),
     "filter_grad": (
-        lambda x: tf.compat.v1.nn.conv2d_backprop_filter(x, (1, 1, 48, 288), tf.tile(x, [1, 1, 1, 6]), [1] * 4, "SAME"),
-        [["elementwise"], ["packing", "register_tiles", "reduce_across_rows", "elementwise"]],
+        lambda x: tf.compat.v1.nn.conv2d_backprop_filter(
+            wide := tf.tile(x, [1, 1, 1, 8]), (1, 1, 384, 384), wide, [1] * 4, "SAME"
+        ),
+        [["elementwise"], ["packing", "packing", "register_tiles", "reduce_across_rows", "elementwise"]],
     ),
     "arithmetic": (lambda x: tf.tanh(x) * 2 + x, [["elementwise"]]),
 }
