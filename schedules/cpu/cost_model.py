@@ -163,6 +163,7 @@ def _tiles(conv: Conv, machine: Machine, *, both_orders: bool = True, has_remain
 
     sizes = _ranked(fitting, slots, rows)
     row_blocks = ceil_div(typical(rows) * conv.channels * 4, costs.cached_input_bytes) * conv.is_pointwise
+    row_blocks = min(row_blocks, typical(rows) // costs.min_block_rows)
 
     def tile(height: int, vectors: int, is_usual_order: bool) -> Tile:
         count = ceil_div(typical(rows), height)

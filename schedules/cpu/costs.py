@@ -31,6 +31,8 @@ class Costs:
     # Weights up to this size stay in L2 while rows pass by. If they do not, rows up to this size stay there instead.
     cached_weight_bytes: int = 512 << 10
     cached_input_bytes: int = 600 << 10
+    # Each block of rows fetches all weights again. With fewer rows than this, that costs more than rows from L3 do.
+    min_block_rows: int = 1
     # How much slower a microkernel is for each MB in its panel of weights, which crowds the rows out of L2.
     panel_penalty: float = 0
     # Fewer tiles of rows than this would be shared unevenly among threads.
@@ -97,7 +99,7 @@ class Costs:
 
 
 AVX2 = Costs()
-AVX512 = Costs(delivery_slots=5.5, panel_penalty=0.1, fetch_cycles=15, cached_fetch_cycles=3)
+AVX512 = Costs(delivery_slots=5.5, min_block_rows=224, panel_penalty=0.1, fetch_cycles=15, cached_fetch_cycles=3)
 # Zen 4 takes two cycles over a 512-bit vector, so the same fetch costs half as much beside the arithmetic.
 ZEN4 = Costs(fetch_cycles=7.5, cached_fetch_cycles=1.5)
 # SSE and NEON.
