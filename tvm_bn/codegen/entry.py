@@ -107,13 +107,12 @@ class Entry:
         size = self._program.prepacked_bytes
         # In the large code model, its size cannot put other data out of the code's reach.
         memory = f'@tvm_bn_prepacked = internal global [{size} x i8] zeroinitializer, code_model "large", align {PAGE}'
-        source = re.sub("(?m)^@tvm_bn_prepacked = .*", memory, native.support_ir("prepacked"))
         body = tirx.stmt_seq(
             self._sequence(step.body), tirx.Evaluate(tirx.call_extern("int32", "tvm_bn_end_prepacking"))
         )
         filling = tirx.IfThenElse(tirx.call_extern("int32", "tvm_bn_must_prepack", index(size)) != 0, body, None)
         start = tirx.Bind(self._prepacked, tirx.call_extern(self._prepacked.ty, "tvm_bn_prepacked_start"))
-        return tirx.stmt_seq(start, tirx.AttrStmt(0, "pragma_import_llvm", StringImm(source), filling))
+        return tirx.stmt_seq(start, importing("prepacked", memory, filling))
 
     def _iteration(self, loop: Loop) -> tirx.Stmt:
         return self._sequence([*loop.body, *loop.head])
@@ -154,6 +153,12 @@ class Entry:
         offset = self._table[place] if space is Space.HEAP else index(place)
         blocks = {Space.WEIGHTS: self._weights, Space.PREPACKED: self._prepacked}
         return tirx.handle_add_byte_offset(blocks.get(space, self._arena), offset)
+
+
+def importing(name: str, definition: str, body: tirx.Stmt) -> tirx.Stmt:
+    """Link a file of `runtime/support` into the module, with the definition of a global that it declares."""
+    source = re.sub(f"(?m)^{definition.split()[0]} = .*", definition, native.support_ir(name))
+    return tirx.AttrStmt(0, "pragma_import_llvm", StringImm(source), body)
 
 
 def frame_length(program: Program) -> int:

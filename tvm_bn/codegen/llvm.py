@@ -3,7 +3,6 @@
 `main` checks its arguments, writes them into a frame for `entry`'s `run`, and returns the status that this leaves.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +24,7 @@ from ..schedules.cpu import CpuScheduler, Machine, amx
 from ..schedules.cpu.lowering import PIPELINE
 from ..schedules.passes.bfloat16 import storage_dtype
 from ..sizes.symbolic import Extent, index, is_static
-from .entry import STATUS, Entry, frame_length, framed, leave, subroutine
+from .entry import STATUS, Entry, frame_length, framed, importing, leave, subroutine
 
 RUNTIME = model.CPU
 
@@ -93,8 +92,7 @@ def _with_support(main: tirx.PrimFunc, signature: Sequence[int] = ()) -> tirx.Pr
     """Link `runtime/support/entry.c` into the function's module, and define the table that it declares."""
     entries = ", ".join(f"i64 {each}" for each in signature)
     table = f"@tvm_bn_signature = private constant [{len(signature)} x i64] [{entries}]"
-    source = re.sub("(?m)^@tvm_bn_signature = .*", table, native.support_ir("entry"))
-    return main.with_body(tirx.AttrStmt(0, "pragma_import_llvm", StringImm(source), main.body))
+    return main.with_body(importing("entry", table, main.body))
 
 
 def link(program: Program) -> tvm.IRModule:
